@@ -1,0 +1,1 @@
+"""Find the line where a NaN, an Inf or a SIGFPE was born."""

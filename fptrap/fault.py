@@ -1,0 +1,118 @@
+"""What fptrap found, as plain data. Whatever is not known is None or empty."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Location:
+    """A place in Python code."""
+
+    file: str
+    line: int
+    function: str
+    module: str | None = None
+    #: The text of the line with its indentation, read when the fault happened.
+    source: str | None = None
+    #: The expression within `source`, as a range of characters.
+    span: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class NativeFrame:
+    """A place in compiled code. `library` is None in code that a JIT made."""
+
+    library: str | None
+    function: str | None = None
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    """The value that showed the fault, and where its bad elements lie."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    nan: int
+    inf: int
+    first: tuple[int, ...] | None = None
+    #: Such as "all of row 3", when the bad elements are exactly that.
+    pattern: str | None = None
+
+
+def _rank() -> int | None:
+    for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"):
+        if (value := os.environ.get(name, "")).isdecimal():
+            return int(value)
+    return None
+
+
+@dataclass(frozen=True)
+class Process:
+    """The process in which a fault was born; by default, this one."""
+
+    pid: int = field(default_factory=os.getpid)
+    rank: int | None = field(default_factory=_rank)
+
+
+@dataclass
+class Fault:
+    """One site at which a NaN or Inf was born, with the facts of its first occurrence."""
+
+    kind: str
+    #: The innermost line of user code; a library's line when no user code was running.
+    location: Location
+    count: int = 1
+    #: Whether a value was seen to hold the NaN or Inf.
+    confirmed: bool = True
+    #: For a fault in a backward pass, the line that ran the forward operation.
+    forward: Location | None = None
+    #: Such as "divide", "numpy.log" or "aten::addcdiv_".
+    operation: str | None = None
+    operands: list[str] = field(default_factory=list)
+    #: The operation on its operands, such as "1.0 / 0.0" or "log(-2.5)".
+    expression: str | None = None
+    dtype: str | None = None
+    #: Stacks run from outermost to innermost.
+    python_stack: list[Location] = field(default_factory=list)
+    native_stack: Sequence[NativeFrame] = ()
+    process: Process = field(default_factory=Process)
+    #: The library's line that made the value, when it is not the user's own.
+    library: Location | None = None
+    #: The machine instruction that trapped, and the SIMD lane that `operands` come from.
+    instruction: str | None = None
+    lane: int | None = None
+    result: Result | None = None
+    #: The line of the earlier fault whose Inf this NaN was made from.
+    origin: Location | None = None
+    hint: str | None = None
+    #: Further labelled facts, in the order to show them: "inputs", "module", "parameter" ...
+    details: dict[str, str] = field(default_factory=dict)
+    #: For a contained event, why it is no fault.
+    reason: str | None = None
+    #: Seconds since the epoch at the first occurrence.
+    time: float = field(default_factory=time.time)
+
+    @property
+    def site(self) -> tuple[object, ...]:
+        """What repeats have in common."""
+        forward = self.forward and (self.forward.file, self.forward.line)
+        return self.kind, self.location.file, self.location.line, forward
+
+
+@dataclass
+class Report:
+    """All that one watch, or several merged, found."""
+
+    backend: str
+    faults: list[Fault] = field(default_factory=list)
+    contained: list[Fault] = field(default_factory=list)
+    #: What was not watched, a phrase each: "tensors on cuda:0".
+    unwatched: list[str] = field(default_factory=list)
+    #: Other things to know, a sentence each: a fallback taken, a cap reached.
+    notes: list[str] = field(default_factory=list)
