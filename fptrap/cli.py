@@ -1,0 +1,161 @@
+"""The command line: `python -m fptrap [options] script.py [args]`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+from fptrap import options, outputs, settings
+from fptrap.errors import BackendError, FloatingPointFault
+from fptrap.fault import Report
+from fptrap.program import Program, ProgramError
+from fptrap.settings import Settings, SettingsError
+
+if TYPE_CHECKING:
+    from fptrap.watch import Watch
+
+USAGE = """\
+fptrap [options] script.py [args]
+       fptrap [options] -m module [args]
+       fptrap [options] -c code [args]
+       fptrap [options] --merge REPORT_OR_FOLDER ...
+       fptrap --doctor"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SettingsError(f"{message} (see fptrap --help)")
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="fptrap",
+        usage=USAGE,
+        description="Run a Python program, and find the line where a NaN or an Inf was born.",
+        epilog="Exit status: the program's own if not 0, else 1 if there was a fault, else 0; "
+        "2 for a wrong call.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    options.add_options(add)
+    add("--pdb", action="store_true", help="open the debugger in the frame of each new fault")
+    add("--merge", nargs="+", metavar="PATH", help="make one report of several; run no program")
+    add("--doctor", action="store_true", help="show what works on this machine")
+    add("--version", action="store_true", help="show fptrap's version")
+    return parser
+
+
+def _split(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Divide fptrap's words from the program's, which argparse must not see."""
+    valued = {
+        f"--{name.replace('_', '-')}" for name, (value, _) in options.OPTIONS.items() if value
+    }
+    ours, rest = [], list(words)
+    while rest:
+        word = rest.pop(0)
+        if word == "--":
+            break
+        if word[:2] in ("-m", "-c"):
+            return ours, [word[:2], *filter(None, [word[2:]]), *rest]
+        if word == "-" or not word.startswith("-"):
+            return ours, [word, *rest]
+        if word.partition("=")[0] == "--merge":
+            return [*ours, word, *rest], []
+        ours.append(word)
+        if word in valued and rest:
+            ours.append(rest.pop(0))
+    return ours, rest
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Do what the arguments say, and return the exit status."""
+    ours, program = _split(sys.argv[1:] if argv is None else argv)
+    try:
+        return _dispatch(ours, program)
+    except (SettingsError, ProgramError, BackendError) as error:
+        _complain(error)
+        return 2
+
+
+def _dispatch(ours: list[str], program: list[str]) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(ours)
+    if arguments.version:
+        from importlib.metadata import version
+
+        print("fptrap", version("fptrap"))
+        return 0
+    if arguments.doctor:
+        from fptrap import doctor
+
+        return doctor.main()
+    chosen = settings.load(default_action="warn", **options.given(arguments))
+    outputs.check(chosen)
+    if arguments.merge:
+        return _merge(arguments.merge, chosen)
+    if program in ([], ["-m"], ["-c"]):
+        parser.error("name a script, -m module or -c code to run")
+    return _run(Program(program), chosen, debug=arguments.pdb)
+
+
+def _merge(paths: list[str], chosen: Settings) -> int:
+    from fptrap.children.folder import merge_reports
+    from fptrap.report.json import ReportError
+
+    try:
+        report = merge_reports(paths, skip=chosen.json)
+    except ReportError as error:
+        raise SettingsError(error) from None
+    return _sum_up(report, chosen)
+
+
+def _run(program: Program, chosen: Settings, debug: bool) -> int:
+    from fptrap.watch import Watch
+
+    pid = os.getpid()
+    # The program's folder may hold a json.py or a random.py; fptrap's imports must not find it.
+    neutral_path = sys.path[0 if sys.flags.safe_path else 1 :]
+    program.prepare()
+    watch = Watch(chosen, user_files=program.user_files, fallback=True)
+    if debug:
+        from fptrap.debugger import stop_at
+
+        watch.listeners.append(stop_at)
+    watch.start()
+    try:
+        ending = program.run()
+    finally:
+        with contextlib.suppress(FloatingPointFault):  # the summary has it
+            watch.stop()
+    status = 0
+    if os.getpid() == pid:  # a forked child that ran to the end has handed its faults over
+        program_path, sys.path = sys.path, neutral_path
+        status = _sum_up(watch.snapshot(), chosen, watch)
+        sys.path = program_path
+    if isinstance(ending, KeyboardInterrupt):
+        # The interpreter ends by SIGINT for this, which tells a shell script to stop too.
+        sys.excepthook = lambda *_: None
+        raise ending
+    return ending or status
+
+
+def _sum_up(report: Report, chosen: Settings, watch: Watch | None = None) -> int:
+    """Write and print the report. Return the exit status that it calls for."""
+    from fptrap.report.text import print_report
+
+    status = 1 if report.faults else 0
+    try:
+        outputs.write(report, chosen)
+    except OSError as error:
+        _complain(f"cannot write the report: {error}")
+        status = status or 2
+    print_report(report, verbose=chosen.verbose, shown=watch.shown if watch else ())
+    return status
+
+
+def _complain(problem: object) -> None:
+    print(f"fptrap: error: {problem}", file=sys.__stderr__)

@@ -1,0 +1,52 @@
+"""The report files that the `json` and `html` settings ask for."""
+
+from __future__ import annotations
+
+import os
+
+from fptrap.fault import Report
+from fptrap.settings import Settings, SettingsError
+
+
+def check_writable(path: str) -> None:
+    """Fail now, not after a run of hours."""
+    folder = os.path.dirname(path)
+    if os.path.isdir(path):
+        cause = "it is a folder"
+    elif path.endswith(".py"):
+        cause = "that is the name of a Python file; was the report's name left out?"
+    elif not os.path.isdir(folder):
+        cause = "its folder does not exist"
+    elif not all(os.access(place, os.W_OK) for place in _written_places(path)):
+        cause = "permission denied"
+    else:
+        return
+    raise SettingsError(f"cannot write {path}: {cause}")
+
+
+def _written_places(path: str) -> list[str]:
+    folder = os.path.dirname(os.path.realpath(path))
+    if not os.path.exists(path):
+        return [folder]
+    # A regular file is replaced by a new one from beside it; /dev/stdout is written in place.
+    return [path, folder] if os.path.isfile(path) else [path]
+
+
+def check(settings: Settings) -> None:
+    """Raise SettingsError unless the files can be written."""
+    for path in filter(None, (settings.json, settings.html)):
+        check_writable(path)
+    if settings.json and settings.json == settings.html:
+        raise SettingsError(f"the JSON and the HTML report cannot both be {settings.json}")
+
+
+def write(report: Report, settings: Settings) -> None:
+    """Write the files."""
+    if settings.json:
+        from fptrap.report import json
+
+        json.write(report, settings.json)
+    if settings.html:
+        from fptrap.report import html
+
+        html.write(report, settings.html)
