@@ -1,0 +1,63 @@
+"""Names for native addresses, worked out only when somebody looks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import overload
+
+from fptrap.fault import NativeFrame
+
+#: A library's path (None for code that a JIT made) and a virtual address in its ELF file.
+Address = tuple[str | None, int]
+
+__all__ = ["Address", "NativeStack", "function_names"]
+
+
+def function_names(addresses: Sequence[Address]) -> list[str | None]:
+    """The name of the function at each address, from the symbol tables alone."""
+    from fptrap.symbols import lookup
+
+    return lookup.function_names(addresses)
+
+
+class NativeStack(Sequence[NativeFrame]):
+    """The native frames beneath the innermost Python frame, from outermost to innermost.
+
+    It is made from addresses that run the other way, as an unwinder gives them. It pickles and
+    compares as a plain list.
+    """
+
+    __slots__ = ("_addresses", "_frames")
+
+    def __init__(self, addresses: Sequence[Address]) -> None:
+        self._addresses = addresses
+        self._frames: list[NativeFrame] | None = None
+
+    def resolve(self) -> list[NativeFrame]:
+        """Work out the names now, while the libraries are still on disk."""
+        if self._frames is None:
+            from fptrap.symbols import lookup
+
+            self._frames = lookup.frames(self._addresses)
+        return self._frames
+
+    @overload
+    def __getitem__(self, index: int) -> NativeFrame: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[NativeFrame]: ...
+    def __getitem__(self, index: int | slice) -> NativeFrame | list[NativeFrame]:
+        return self.resolve()[index]
+
+    def __len__(self) -> int:
+        return len(self.resolve())
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, NativeStack | list | tuple):
+            return self.resolve() == list(other)
+        return NotImplemented
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return list, (self.resolve(),)
+
+    def __repr__(self) -> str:
+        return repr(self.resolve())

@@ -1,0 +1,91 @@
+"""From addresses to the frames worth showing. Each address is looked up once."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Container, Iterable, Sequence
+from functools import cache
+
+from fptrap.fault import NativeFrame
+from fptrap.symbols import Address
+from fptrap.symbols.demangle import readable
+from fptrap.symbols.elf import SymbolTable
+
+_EVALUATION_LOOP = "_PyEval_EvalFrameDefault"
+_CALL_MACHINERY = ("libpython", "libffi", "_ctypes.", "_cffi_backend.")
+_THREAD_START = ("libc.so", "libc-", "libpthread", "ld-linux", "ld-musl")
+_OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.realpath(__file__))) + os.sep
+
+_table = cache(SymbolTable)
+_names: dict[Address, str | None] = {}
+#: Several frames, the innermost first, where calls were inlined.
+_frames: dict[Address, list[NativeFrame]] = {}
+
+
+def function_names(addresses: Sequence[Address]) -> list[str | None]:
+    for library, offsets in _by_library(addresses, known=_names).items():
+        symbols = _table(library).names(offsets)
+        for offset in offsets:
+            _names[library, offset] = readable(symbols[offset]) if offset in symbols else None
+    return [_names.get(address) for address in addresses]
+
+
+def frames(addresses: Sequence[Address]) -> list[NativeFrame]:
+    shown = _worth_showing(addresses)
+    function_names(shown)
+    for library, offsets in _by_library(shown, known=_frames).items():
+        _frames.update(_describe(library, offsets))
+    return [frame for at in shown for frame in _frames.get(at, [NativeFrame(None)])][::-1]
+
+
+def _by_library(addresses: Iterable[Address], known: Container[Address]) -> dict[str, list[int]]:
+    offsets: dict[str, list[int]] = {}
+    for library, offset in addresses:
+        if library is not None and (library, offset) not in known:
+            offsets.setdefault(library, []).append(offset)
+    return offsets
+
+
+def _worth_showing(addresses: Sequence[Address]) -> list[Address]:
+    shown: list[Address] = []
+    for address in addresses:
+        plumbing = _is_plumbing(address[0])
+        if not (plumbing and shown):
+            shown.append(address)
+        if plumbing and function_names([address]) == [_EVALUATION_LOOP]:
+            break
+    while len(shown) > 1 and os.path.basename(shown[-1][0] or "").startswith(_THREAD_START):
+        shown.pop()
+    return shown
+
+
+@cache
+def _is_plumbing(library: str | None) -> bool:
+    if not library:
+        return False
+    path = os.path.realpath(library)
+    return (
+        os.path.basename(library).startswith(_CALL_MACHINERY)
+        or path.startswith(_OWN_FOLDER)
+        or path in (os.path.realpath(sys.executable or ""), os.path.realpath("/proc/self/exe"))
+    )
+
+
+def _describe(library: str, offsets: list[int]) -> dict[Address, list[NativeFrame]]:
+    lines = {}
+    # A line of the interpreter's own C source explains nothing, and takes long to find.
+    if _table(library).has_dwarf and not _is_plumbing(library):
+        from fptrap.symbols.dwarf import source_frames
+
+        lines = source_frames(library, offsets)
+    base = os.path.basename(library)
+    described: dict[Address, list[NativeFrame]] = {}
+    for offset in offsets:
+        *inlined, outer = lines.get(offset) or [NativeFrame(base)]
+        described[library, offset] = [
+            *inlined,
+            # The tools fall back on the nearest symbol, even if it ends before the address.
+            NativeFrame(base, _names[library, offset], outer.file, outer.line),
+        ]
+    return described
