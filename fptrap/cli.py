@@ -26,13 +26,15 @@ fptrap [options] script.py [args]
        fptrap --doctor"""
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
+    """It raises SettingsError for a wrong call."""
+
     def error(self, message: str) -> NoReturn:
         raise SettingsError(f"{message} (see fptrap --help)")
 
 
-def _parser() -> _Parser:
-    parser = _Parser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="fptrap",
         usage=USAGE,
         description="Run a Python program, and find the line where a NaN or an Inf was born.",
@@ -96,21 +98,12 @@ def _dispatch(ours: list[str], program: list[str]) -> int:
     chosen = settings.load(default_action="warn", **options.given(arguments))
     outputs.check(chosen)
     if arguments.merge:
-        return _merge(arguments.merge, chosen)
+        from fptrap.children.folder import merge_reports
+
+        return _sum_up(merge_reports(arguments.merge, skip=chosen.json), chosen)
     if program in ([], ["-m"], ["-c"]):
         parser.error("name a script, -m module or -c code to run")
     return _run(Program(program), chosen, debug=arguments.pdb)
-
-
-def _merge(paths: list[str], chosen: Settings) -> int:
-    from fptrap.children.folder import merge_reports
-    from fptrap.report.json import ReportError
-
-    try:
-        report = merge_reports(paths, skip=chosen.json)
-    except ReportError as error:
-        raise SettingsError(error) from None
-    return _sum_up(report, chosen)
 
 
 def _run(program: Program, chosen: Settings, debug: bool) -> int:

@@ -17,19 +17,11 @@ def check_writable(path: str) -> None:
         cause = "that is the name of a Python file; was the report's name left out?"
     elif not os.path.isdir(folder):
         cause = "its folder does not exist"
-    elif not all(os.access(place, os.W_OK) for place in _written_places(path)):
+    elif not os.access(path if os.path.exists(path) else folder, os.W_OK):
         cause = "permission denied"
     else:
         return
     raise SettingsError(f"cannot write {path}: {cause}")
-
-
-def _written_places(path: str) -> list[str]:
-    folder = os.path.dirname(os.path.realpath(path))
-    if not os.path.exists(path):
-        return [folder]
-    # A regular file is replaced by a new one from beside it; /dev/stdout is written in place.
-    return [path, folder] if os.path.isfile(path) else [path]
 
 
 def check(settings: Settings) -> None:
@@ -49,4 +41,4 @@ def write(report: Report, settings: Settings) -> None:
     if settings.html:
         from fptrap.report import html
 
-        html.write(report, settings.html)
+        html.write(report, settings.html, verbose=settings.verbose)

@@ -1,0 +1,228 @@
+"""Follow a watch into child processes, and bring their faults back.
+
+    launch   makes a new Python process run boot/sitecustomize.py
+    child    runs in the child: it watches on the parent's behalf
+    channel  the private folder through which faults come back
+    folder   the report of each process in `report_dir`, for jobs on several machines
+
+A child's faults go to the watch that was opened last, like those of a thread without a block.
+Nothing but this module and `launch` is loaded until a child is started.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+import weakref
+from _thread import RLock
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from fptrap import kinds
+from fptrap.children import launch
+
+if TYPE_CHECKING:
+    from fptrap.children.channel import Inbox
+    from fptrap.watch import Watch
+
+_lock = RLock()
+_open: list[Watch] = []
+_inbox: Inbox | None = None
+#: Watches that run on behalf of a parent process, and the setup file that it wrote for them.
+delegated: dict[Watch, str] = {}
+#: Python programs that were started here and may outlive the watch, by pid.
+_programs: dict[int, str] = {}
+#: multiprocessing's workers and servers that were started under a watch.
+_workers: weakref.WeakSet[object] = weakref.WeakSet()
+_servers: set[int] = set()
+#: The setup file for the child of a fork that is under way.
+_forking: str | None = None
+
+
+def follow(watch: Watch) -> Callable[[], None]:
+    """Watch the children that are started from now on, until the returned function is called."""
+    _install()
+    if watch.settings.report_dir:
+        from fptrap.children import folder
+
+        folder.attach(watch)
+        folder.save(watch)
+    with _lock:
+        _deliver()
+        older = set() if _open else _note_older_workers(watch)
+        _open.append(watch)
+        _announce()
+    return functools.partial(_unfollow, watch, older)
+
+
+def _unfollow(watch: Watch, older: set[object]) -> None:
+    with _lock:
+        if watch not in _open:
+            return
+        try:
+            collect(watch)
+        finally:
+            _open.remove(watch)
+            _announce()
+        if _inbox and not _open:
+            _workers.update(_pool_workers() - older)
+            _note_survivors(watch)
+    if watch.settings.report_dir:
+        from fptrap.children import folder
+
+        folder.save(watch)
+
+
+def collect(watch: Watch) -> None:
+    """Give `watch` what its children have found since the last look."""
+    if _inbox:
+        with _lock:
+            if _open and _open[-1] is watch:
+                _deliver()
+
+
+def _deliver() -> None:
+    if not _inbox:
+        return
+    news, shown = _inbox.read()
+    if not _open:  # a worker that outlived its block
+        return
+    watch = _open[-1]
+    for fault in news.faults:
+        # A pool that is used again still has the settings of the watch that started it.
+        libraries = (frame.library or "" for frame in fault.native_stack)
+        unwanted = fault.kind in kinds.IEEE and fault.kind not in watch.settings.trap
+        if unwanted or watch.settings.ignores(fault.kind, fault.location, fault.library, libraries):
+            continue
+        if watch.settings.report_dir:
+            from fptrap.children import folder
+
+            folder.discount(watch, fault)
+        watch.absorb(fault, shown=fault.site in shown)
+    for event in news.contained:
+        watch.absorb(event)
+    _add(watch.unwatched, *news.unwatched)
+    _add(watch.notes, *news.notes)
+
+
+def _announce() -> None:
+    """Tell the children what to do about a new fault."""
+    if not _inbox:
+        return
+    action = "record"
+    # Only this process can ask its excuses, and print to a stream that is not a file.
+    if _open and not _open[-1].excuses:
+        watch = _open[-1]
+        allowed = {"raise": watch.fallback, "warn": sys.stderr is sys.__stderr__}
+        if allowed.get(watch.settings.on_fault):
+            action = watch.settings.on_fault
+    _inbox.announce(action)
+
+
+def _setup_for(watch: Watch) -> str | None:
+    """The path of the file that tells a child of `watch` what to do and where to report."""
+    global _inbox
+    if not watch.settings.children:
+        _add(watch.unwatched, "child processes (children = false)")
+        return None
+    if watch in delegated:
+        return delegated[watch]
+    from fptrap.children.channel import Inbox
+
+    with _lock:
+        try:
+            # Inside the parent's folder, it is removed even if this process is killed.
+            _inbox = _inbox or Inbox(beside=next(iter(delegated.values()), None))
+            _announce()
+            return _inbox.setup(watch.settings, watch.user_files)
+        except OSError as error:
+            _add(watch.unwatched, f"child processes ({error})")
+            return None
+
+
+def _before_launch(command: launch.Command) -> str | None:
+    from fptrap.watch import current
+
+    watch = current() if _open else None
+    if watch is None or (command.replaces_process and watch not in delegated):
+        return None
+    if command.obstacle:
+        _add(watch.unwatched, f"a child Python started with {command.obstacle}")
+        if command.is_python:
+            return None
+    return _setup_for(watch)
+
+
+def _after_launch(command: launch.Command, pid: int) -> None:
+    if command.is_worker:
+        _servers.add(pid)
+    elif command.is_python:
+        _programs[pid] = command.text
+
+
+def _before_fork() -> None:
+    global _forking
+    _forking = _setup_for(_open[-1]) if _open else None
+
+
+def _after_fork() -> None:
+    global _inbox, _lock
+    _inbox, _lock = None, RLock()
+    _programs.clear()
+    if _open:
+        from fptrap.children import child
+
+        child.adopt_inherited(_open, _forking)
+
+
+def close() -> None:
+    """Take the last news, and remove the channel."""
+    global _inbox
+    with _lock:
+        if inbox := _inbox:
+            try:
+                _deliver()
+            finally:
+                _inbox = None
+                inbox.remove()
+            if _open:
+                _note_survivors(_open[-1])
+
+
+@functools.cache
+def _install() -> None:
+    launch.intercept(_before_launch, _after_launch)
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+    atexit.register(close)
+
+
+def _pool_workers() -> set[object]:
+    return set(getattr(sys.modules.get("multiprocessing.process"), "_children", ()))
+
+
+def _note_older_workers(watch: Watch) -> set[object]:
+    older: set[Any] = {worker for worker in _pool_workers() if worker not in _workers}
+    if any(worker._popen and worker._popen.returncode is None for worker in older):
+        _add(watch.unwatched, "worker processes that were started before the watch")
+    server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
+    if server and server._forkserver_pid and server._forkserver_pid not in _servers:
+        _add(watch.unwatched, "workers of a fork server that was started before the watch")
+    return older
+
+
+def _note_survivors(watch: Watch) -> None:
+    while _programs:
+        import psutil
+
+        pid, text = _programs.popitem()
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            if process.ppid() == os.getpid() and process.status() != psutil.STATUS_ZOMBIE:
+                _add(watch.unwatched, f"the rest of process {pid}, still running ({text[:60]})")
+
+
+def _add(phrases: list[str], *new: str) -> None:
+    phrases.extend(phrase for phrase in dict.fromkeys(new) if phrase not in phrases)

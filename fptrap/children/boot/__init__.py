@@ -1,0 +1,1 @@
+"""The folder that a watched process puts first on its children's PYTHONPATH."""

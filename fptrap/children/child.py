@@ -1,0 +1,101 @@
+"""In a child process: watch on the parent's behalf, and hand each fault over at once."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import dataclasses
+import functools
+import os
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+
+from fptrap import children
+from fptrap.children import launch
+from fptrap.children.channel import Outbox, read_setup
+from fptrap.fault import Fault, Report
+from fptrap.watch import Watch
+
+
+def start(setup: str) -> None:
+    """Watch this new interpreter until it exits."""
+    settings, user_files = read_setup(setup)
+    # A script is the user's code. A pool's worker runs the code of its parent.
+    script = sys.argv[0] if sys.argv else ""
+    if os.path.exists(script):
+        user_files = [os.path.abspath(script)]
+    watch = Watch(settings, user_files=user_files, fallback=True)
+    _delegate(watch, setup)
+    watch.start()
+
+
+def adopt_inherited(watches: Sequence[Watch], setup: str | None) -> None:
+    """After a fork, make the watches that were open report to the parent."""
+    for watch in watches:
+        watch.listeners.clear()
+        watch.repeat_listeners.clear()
+        _set_action(watch, "record")
+        if setup:
+            _delegate(watch, setup)
+        if watch.settings.report_dir:
+            from fptrap.children import folder
+
+            folder.attach(watch)
+
+
+def _delegate(watch: Watch, setup: str) -> None:
+    children.delegated[watch] = setup
+    outbox = Outbox(setup)
+    watch.listeners.append(functools.partial(_hand_over, watch, outbox))
+    watch.repeat_listeners.append(outbox.recount)
+    _say_goodbye_at_exit()
+
+
+def _hand_over(watch: Watch, outbox: Outbox, fault: Fault, frame: FrameType | None) -> None:
+    _set_action(watch, "record")
+    with contextlib.suppress(OSError):
+        action = outbox.action()
+        show = action == "warn" and outbox.claim(fault)
+        outbox.send(Report("", [fault], unwatched=watch.unwatched), shown=show)
+        if action == "raise":
+            _set_action(watch, "raise")
+        if show:
+            from fptrap.report.text import print_fault
+
+            print_fault(fault)
+
+
+def _set_action(watch: Watch, action: str) -> None:
+    watch.settings = dataclasses.replace(watch.settings, on_fault=action)
+
+
+def _say_goodbye() -> None:
+    """Hand over what is no fault: it is worth no file until the end."""
+    children.close()
+    while children.delegated:
+        watch, setup = children.delegated.popitem()
+        _set_action(watch, "record")
+        report = dataclasses.replace(watch.snapshot(), faults=[])
+        if not watch.settings.verbose:
+            # Native names cost up to half a second, which a worker should not spend unasked.
+            report.contained = [dataclasses.replace(e, native_stack=()) for e in report.contained]
+        if report.contained or report.unwatched or report.notes:
+            with contextlib.suppress(OSError):
+                Outbox(setup).send(report)
+        if watch.settings.report_dir:
+            from fptrap.children import folder
+
+            folder.save(watch)
+
+
+@functools.cache
+def _say_goodbye_at_exit() -> None:
+    def exit_now(real: Callable[[int], None], status: int) -> None:
+        try:
+            _say_goodbye()
+        finally:
+            real(status)
+
+    atexit.register(_say_goodbye)
+    launch.wrap(os, "_exit", exit_now)  # how multiprocessing's forked workers end
