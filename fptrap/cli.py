@@ -6,17 +6,14 @@ import argparse
 import contextlib
 import os
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 from fptrap import options, outputs, settings
 from fptrap.errors import BackendError, FloatingPointFault
-from fptrap.fault import Report
+from fptrap.fault import Fault, Report
 from fptrap.program import Program, ProgramError
 from fptrap.settings import Settings, SettingsError
-
-if TYPE_CHECKING:
-    from fptrap.watch import Watch
 
 USAGE = """\
 fptrap [options] script.py [args]
@@ -107,6 +104,8 @@ def _dispatch(ours: list[str], program: list[str]) -> int:
 
 
 def _run(program: Program, chosen: Settings, debug: bool) -> int:
+    from fptrap import children
+    from fptrap.children.launch import wrap
     from fptrap.watch import Watch
 
     pid = os.getpid()
@@ -114,21 +113,38 @@ def _run(program: Program, chosen: Settings, debug: bool) -> int:
     neutral_path = sys.path[0 if sys.flags.safe_path else 1 :]
     program.prepare()
     watch = Watch(chosen, user_files=program.user_files, fallback=True)
+
+    def conclude() -> int:
+        if os.getpid() != pid:  # a forked child has handed its faults over
+            return 0
+        program_path, sys.path = sys.path, neutral_path
+        try:
+            return _sum_up(watch.snapshot(), chosen, watch.shown)
+        finally:
+            sys.path = program_path
+
+    def exit_now(real: Callable[[int], None], status: int) -> None:
+        try:
+            children.close()
+            verdict = conclude()
+            status = status or verdict
+        finally:
+            real(status)
+
+    watch.listeners.append(lambda *_: outputs.write_interim(watch.snapshot, chosen))
     if debug:
         from fptrap.debugger import stop_at
 
         watch.listeners.append(stop_at)
+    wrap(os, "_exit", exit_now)
     watch.start()
     try:
+        outputs.write_interim(watch.snapshot, chosen)
         ending = program.run()
     finally:
         with contextlib.suppress(FloatingPointFault):  # the summary has it
             watch.stop()
-    status = 0
-    if os.getpid() == pid:  # a forked child that ran to the end has handed its faults over
-        program_path, sys.path = sys.path, neutral_path
-        status = _sum_up(watch.snapshot(), chosen, watch)
-        sys.path = program_path
+    status = conclude()
     if isinstance(ending, KeyboardInterrupt):
         # The interpreter ends by SIGINT for this, which tells a shell script to stop too.
         sys.excepthook = lambda *_: None
@@ -136,7 +152,7 @@ def _run(program: Program, chosen: Settings, debug: bool) -> int:
     return ending or status
 
 
-def _sum_up(report: Report, chosen: Settings, watch: Watch | None = None) -> int:
+def _sum_up(report: Report, chosen: Settings, shown: Sequence[Fault] = ()) -> int:
     """Write and print the report. Return the exit status that it calls for."""
     from fptrap.report.text import print_report
 
@@ -146,7 +162,7 @@ def _sum_up(report: Report, chosen: Settings, watch: Watch | None = None) -> int
     except OSError as error:
         _complain(f"cannot write the report: {error}")
         status = status or 2
-    print_report(report, verbose=chosen.verbose, shown=watch.shown if watch else ())
+    print_report(report, verbose=chosen.verbose, shown=shown)
     return status
 
 

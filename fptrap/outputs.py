@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Callable
+from dataclasses import replace
 
 from fptrap.fault import Report
 from fptrap.settings import Settings, SettingsError
@@ -42,3 +45,15 @@ def write(report: Report, settings: Settings) -> None:
         from fptrap.report import html
 
         html.write(report, settings.html, verbose=settings.verbose)
+
+
+def write_interim(snapshot: Callable[[], Report], settings: Settings) -> None:
+    """Write the JSON so far, so that a crash or a kill does not leave an earlier run's."""
+    path = settings.json
+    if not path or path.startswith(("/dev/", "/proc/")):
+        return
+    if os.path.isfile(path) or not os.path.exists(path):
+        report = snapshot()
+        unwatched = [*report.unwatched, "the rest of the program, which has not reached its end"]
+        with contextlib.suppress(OSError):  # the last write reports it
+            write(replace(report, unwatched=unwatched), replace(settings, html=None))

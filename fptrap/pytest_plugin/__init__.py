@@ -76,7 +76,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_testnodedown(node: object, error: object) -> None:
-    """An xdist worker has ended. Its controller may learn only now that some test had the marker."""
+    """An xdist worker has ended. Its controller may learn only now of a test with the marker."""
     config: pytest.Config = vars(node)["config"]
     output = getattr(node, "workeroutput", {}).get("fptrap")
     if output or _asked(config.option):

@@ -28,7 +28,7 @@ if os.path.exists(_setup):
         for _name in list(sys.modules):
             if _name.split(".")[0] == "fptrap":
                 del sys.modules[_name]
-        try:  # noqa: SIM105
+        try:
             with open(_setup + "." + str(os.getpid()) + ".unwatched", "w") as _file:
                 _file.write(sys.executable + " (" + str(_error) + ")")
         except Exception:
@@ -36,6 +36,6 @@ if os.path.exists(_setup):
     finally:
         del sys.path[len(sys.path) - len(_extra) :]
 
-# Hand over to the sitecustomize that this one hides. If there is none, site expects the ImportError.
+# Run the sitecustomize that this one hides. If there is none, site expects the ImportError.
 _this = sys.modules.pop("sitecustomize")
 __import__("sitecustomize")
