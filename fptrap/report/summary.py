@@ -17,6 +17,8 @@ _CAUSES = {
     kinds.NONFINITE: "non-finite value",
 }
 _BORN = {kinds.INVALID: "NaN born", kinds.DIVBYZERO: "Inf born", kinds.OVERFLOW: "Inf born"}
+#: Operations that an expression shows by their sign.
+_OPERATORS = ("add", "subtract", "multiply", "divide", "modulo")
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 
 
@@ -63,7 +65,7 @@ def operation(fault: Fault) -> str:
     """The operation with its operands, as far as they are known."""
     name, expression = fault.operation, fault.expression
     if expression:
-        spelt_out = not name or expression.startswith(f"{name}(")
+        spelt_out = not name or name in _OPERATORS or expression.startswith(f"{name}(")
         return expression if spelt_out else f"{expression} in {name}"
     operands = ", ".join(fault.operands)
     if name and operands:
