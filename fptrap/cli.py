@@ -53,7 +53,8 @@ def _split(words: Sequence[str]) -> tuple[list[str], list[str]]:
     valued = {
         f"--{name.replace('_', '-')}" for name, (value, _) in options.OPTIONS.items() if value
     }
-    ours, rest = [], list(words)
+    ours: list[str] = []
+    rest = list(words)
     while rest:
         word = rest.pop(0)
         if word == "--":

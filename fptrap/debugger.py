@@ -34,7 +34,7 @@ class _Debugger(pdb.Pdb):
         self.quit_asked = True
         return True
 
-    def get_stack(self, *start: object) -> tuple[list[tuple[FrameType, int]], int]:  # type: ignore[override]
+    def get_stack(self, *start: object) -> tuple[list[tuple[FrameType, int]], int]:
         stack, _ = super().get_stack(*start)  # type: ignore[arg-type]
         ours = [
             i for i, (frame, _) in enumerate(stack) if frame.f_code.co_filename.startswith(_PACKAGE)

@@ -134,8 +134,9 @@ def _switch(value: object) -> bool:
     return word in ("true", "1", "yes", "on")
 
 
-def _words(value: object) -> tuple[str, ...]:
-    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+def _words(value: Any) -> tuple[str, ...]:
+    several = isinstance(value, Iterable) and not isinstance(value, str)
+    items: list[Any] = list(value) if several else [value]
     if isinstance(value, Mapping) or not all(isinstance(item, str | os.PathLike) for item in items):
         raise ValueError(f"expected a string or a list of strings, not {value!r}")
     return tuple(word for item in items for word in patterns.split(os.fspath(item)))

@@ -121,7 +121,7 @@ class Inbox:
 def read_setup(path: str) -> tuple[Settings, list[str]]:
     """The settings and the user's files that the parent has passed on."""
     values, user_files, _ = json.loads(Path(path).read_text())
-    frozen = {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
+    frozen: Any = {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
     return Settings(**frozen), user_files
 
 

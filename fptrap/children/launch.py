@@ -124,7 +124,7 @@ def _inherited() -> list[bytes]:
     import ctypes
     import itertools
 
-    environ = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
+    environ: Any = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
     return list(itertools.takewhile(lambda entry: entry is not None, environ)) if environ else []
 
 

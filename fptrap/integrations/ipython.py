@@ -128,7 +128,7 @@ class _Notebook:
 
         if len(self._shown) < MOST_CARDS:
             self._shown.append(fault)
-            display(fault)
+            display(fault)  # type: ignore[no-untyped-call, unused-ignore]
 
     def _sum_up(self, watch: Watch, faults: list[Fault], verdict: bool = True) -> None:
         sites = {fault.site for fault in self._shown}

@@ -36,8 +36,9 @@ Baseline = dict[Site, str]
 
 def site_of(fault: Fault) -> Site:
     place = fault.location
-    texts = _module(place), place.function, place.source or "", fault.kind
-    return Site(*map(_plain, texts), _plain((fault.forward and fault.forward.source) or ""))
+    forward = fault.forward.source if fault.forward else None
+    texts = _module(place), place.function, place.source, fault.kind, forward
+    return Site(*(_plain(text or "") for text in texts))
 
 
 def _module(place: Location) -> str:
@@ -69,7 +70,7 @@ def read(path: str) -> Baseline:
 
 def _parse(data: object) -> Baseline:
     if not isinstance(data, dict) or type(data.get("format")) is not int:
-        raise ValueError('not a baseline: it has no "format" number')
+        raise ValueError('not a baseline: "format" must be a whole number')
     if data["format"] > FORMAT:
         raise ValueError(f"format {data['format']} needs a newer fptrap; this one reads {FORMAT}")
     if not isinstance(data.get("sites"), list):

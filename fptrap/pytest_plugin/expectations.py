@@ -7,16 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import pytest
-from _pytest import python_api, recwarn
 
 from fptrap.errors import FloatingPointFault
 from fptrap.fault import Fault
 
-_RAISES = getattr(pytest, "RaisesExc", None) or vars(python_api)["RaisesContext"]
 #: The class of each context, its name for users, and the attributes that may hold what it expects.
 _CONTEXTS = (
-    (_RAISES, "pytest.raises", ("expected_exceptions", "expected_exception")),
-    (recwarn.WarningsChecker, "pytest.warns", ("expected_warning",)),
+    (type(pytest.raises(KeyError)), "pytest.raises", ("expected_exceptions", "expected_exception")),
+    (type(pytest.warns(Warning)), "pytest.warns", ("expected_warning",)),
     (unittest.case._AssertRaisesContext, "assertRaises", ("expected",)),
     (unittest.case._AssertWarnsContext, "assertWarns", ("expected",)),
 )

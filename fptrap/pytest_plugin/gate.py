@@ -42,7 +42,7 @@ def new_watch(
     """A watch for one test, with the settings of its `fptrap` markers."""
     marked: dict[str, Any] = {}
     for marker in reversed(list(item.iter_markers("fptrap"))):
-        marked |= marker.kwargs | ({"trap": marker.args} if marker.args else {})
+        marked |= dict(marker.kwargs) | ({"trap": marker.args} if marker.args else {})
     files = [str(item.path)]
     return Watch(_settings(config, given, **marked | overrides), user_files=files, fallback=True)
 
