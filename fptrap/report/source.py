@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from unicodedata import category, east_asian_width
+
 from fptrap.fault import Location
 from fptrap.report.summary import printable
 
@@ -12,8 +14,6 @@ def columns(text: str) -> int:
     """How wide the text is in a terminal."""
     if text.isascii():
         return len(text)
-    from unicodedata import category, east_asian_width
-
     return sum(1 + (east_asian_width(c) in "WF") for c in text if category(c) not in ("Mn", "Me"))
 
 

@@ -74,18 +74,20 @@ def _is_plumbing(library: str | None) -> bool:
 
 def _describe(library: str, offsets: list[int]) -> dict[Address, list[NativeFrame]]:
     lines = {}
+    # The tools would read a library that has changed on disk, where no address gets a name.
+    named = [offset for offset in offsets if _names[library, offset]]
     # A line of the interpreter's own C source explains nothing, and takes long to find.
-    if _table(library).has_dwarf and not _is_plumbing(library):
+    if named and _table(library).has_dwarf and not _is_plumbing(library):
         from fptrap.symbols.dwarf import source_frames
 
-        lines = source_frames(library, offsets)
+        lines = source_frames(library, named)
     base = os.path.basename(library)
     described: dict[Address, list[NativeFrame]] = {}
     for offset in offsets:
         *inlined, outer = lines.get(offset) or [NativeFrame(base)]
         described[library, offset] = [
             *inlined,
-            # The tools fall back on the nearest symbol, even if it ends before the address.
+            # DWARF has only the last part of a Fortran or C++ function's name.
             NativeFrame(base, _names[library, offset], outer.file, outer.line),
         ]
     return described

@@ -1,0 +1,316 @@
+import io
+import os
+import pty
+import re
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from report_samples import fault, full_fault, full_report, hostile_report, line, quick
+from rich.cells import cell_len
+
+from fptrap import kinds
+from fptrap.fault import Location, NativeFrame, Process, Report, Result
+from fptrap.report import html, json
+from fptrap.report.merge import merge
+from fptrap.report.summary import one_line
+from fptrap.report.text import fault_text, print_fault, print_report, report_text
+
+COLOUR = re.compile(r"\x1b\[[\d;]*m")
+
+
+def printed(report, **options):
+    stream = io.StringIO()
+    print_report(report, stream, **options)
+    return stream.getvalue()
+
+
+def sites(count):
+    return [fault(location=line("y = a / b", number=n), count=n) for n in range(1, count + 1)]
+
+
+def test_fault_shows_every_fact_with_the_users_line_first():
+    expected = """\
+fptrap: NaN born at train.py:52 in main (invalid operation, float16, first of 1,310 here)
+    loss.backward()
+    ^^^^^^^^^^^^^^^
+  operation  0.0 * inf in aten::mul
+  forward    train.py:20 in forward
+               größe = x.sqrt()
+                       ^^^^^^^^
+  library    torch/graph.py:9 in _run
+               return run(tensors)
+                      ^^^^^^^^^^^^
+  native     mul_kernel at src/mul.c:7 (libkernels.so, vmulps, lane 3)
+  result     float16[32128, 512]: 512 NaN, first at [3, 0], all of row 3
+  module     encoder.norm
+  inputs     x: float16[4]
+  origin     the Inf born at train.py:18 in forward
+               w = 1 / d
+                   ^^^^^
+  process    rank 1 (pid 4242)
+  hint       0 * inf is NaN
+  stack      train.py:60 in <module>
+             train.py:52 in main
+             torch/graph.py:9 in _run
+             JIT code
+             at::_ops::mul_Tensor::call (libtorch_cpu.so)
+             mul_kernel at src/mul.c:7 (libkernels.so)"""
+    assert fault_text(full_fault()) == expected
+
+
+def test_what_is_not_known_is_left_out():
+    bare = fault(location=Location("a.py", 1, "f"), operation=None, expression=None, operands=[])
+    assert fault_text(bare) == "fptrap: Inf born at a.py:1 in f (divide by zero, float64)"
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, "Inf born at model.py:12 in step: 1.0 / 0.0 (divide by zero, float64)"),
+        ({"confirmed": False}, "divide by zero at model.py:12 in step: 1.0 / 0.0 (float64)"),
+        ({"expression": None}, "step: divide(1.0, 0.0)"),
+        ({"kind": kinds.INTDIV, "operands": ["7", "0"]}, "integer division by zero at"),
+        ({"kind": kinds.INTDIV, "operands": ["-128", "-1"]}, "integer division overflow at"),
+        ({"kind": kinds.NONFINITE, "result": Result("float32", (), 1, 0)}, "NaN found at"),
+        ({"forward": line("x", number=3)}, "in the backward pass of model.py:3"),
+    ],
+)
+def test_one_line_says_what_where_and_with_which_operands(changes, expected):
+    assert expected in one_line(fault(**changes))
+
+
+def _above_the_carets(text):
+    _, code, carets = text.split("\n")[:3]
+    start, end = carets.index("^"), len(carets)
+    return "".join(c for i, c in enumerate(code) if start < cell_len(code[: i + 1]) <= end)
+
+
+_code = st.builds(
+    lambda piece, times: piece * times,
+    st.text("x 漢é\u0301\t\x1b", max_size=5),
+    st.integers(1, 400),
+)
+
+
+@settings(quick, max_examples=100)
+@given(_code, st.sampled_from(["a / b", "重み / b"]), _code)
+def test_carets_stay_under_the_expression_in_any_line(before, expression, after):
+    text = fault_text(fault(location=line(f"{before}({expression}){after}", expression)))
+    assert _above_the_carets(text) == expression
+    assert max(map(cell_len, text.split("\n"))) <= 120
+
+
+def test_overlong_expression_shows_its_start():
+    call = "f(" + "1, " * 10_000 + ")"
+    _, code, carets = fault_text(fault(location=line(f"y = {call}", call))).split("\n")[:3]
+    assert re.fullmatch(r"    y = f\([1, ]+\.\.\.", code)
+    assert len(carets) == len(code) <= 120
+
+
+def test_long_runs_of_library_frames_are_folded_unless_verbose():
+    inside = [Location(f"/env/site-packages/scipy/m{n}.py", n, "f") for n in range(20)]
+    native = [NativeFrame("libblas.so", f"kernel{n}") for n in range(30)]
+    deep = fault(python_stack=[fault().location, *inside], native_stack=native)
+    assert [row.strip() for row in fault_text(deep).partition("stack")[2].split("\n")] == [
+        "model.py:12 in step",
+        "scipy/m0.py:0 in f",
+        "... 17 more frames in scipy",
+        "scipy/m18.py:18 in f",
+        "scipy/m19.py:19 in f",
+        "kernel0 (libblas.so)",
+        "... 27 more frames in libblas.so",
+        "kernel28 (libblas.so)",
+        "kernel29 (libblas.so)",
+    ]
+    assert "kernel15" in report_text(Report("trap", [deep]), verbose=True)
+
+
+def test_recursion_through_a_library_still_fits_a_screen():
+    pair = [fault().location, Location("/env/site-packages/scipy/quad.py", 1, "quad")]
+    assert fault_text(fault(python_stack=pair * 200)).count("\n") < 24
+
+
+def test_no_faults_says_what_was_not_watched():
+    report = Report("trap", [], [fault(count=3)], ["tensors on cuda:0"], ["A cap was reached."])
+    assert printed(report).split("\n") == [
+        "fptrap: no faults (3 events contained at 1 site)",
+        "  not watched  tensors on cuda:0",
+        "  note         A cap was reached.",
+        "",
+    ]
+
+
+def test_contained_events_are_listed_only_on_request():
+    assert "the result is finite" not in printed(full_report())
+    assert "the result is finite" in printed(full_report(), verbose=True)
+
+
+def test_faults_that_were_shown_get_only_a_row_with_their_final_count():
+    faults = sites(2)
+    text = printed(Report("trap", faults), shown=[fault(location=faults[1].location)])
+    assert re.findall(r"fptrap: Inf born at (\S+)", text) == ["model.py:1"]
+    assert re.search(r"2x +Inf born at model.py:2 in step: 1.0 / 0.0", text)
+
+
+def test_many_sites_stay_readable_and_none_is_lost():
+    report = Report("trap", sites(500))
+    assert printed(report).count("\n") < 60
+    assert "at 500 sites" in printed(report)
+    assert "470 more sites" in printed(report)
+    assert "model.py:500" in printed(report, verbose=True)
+    assert "model.py:500" in html.report_html(report)
+
+
+def test_merged_ranks_say_which_failed_first():
+    ranks = [Report("trap", [fault(process=Process(n, n), time=50.0 - n)]) for n in range(12)]
+    text = report_text(merge(ranks))
+    assert "rank 11 failed first, at model.py:12" in text
+    assert re.search(r"rank 11 \(pid 11\), then also rank 10, .* and 3 more", text)
+
+
+def test_hostile_text_stays_text():
+    report = hostile_report()
+    text = report_text(report, verbose=True) + one_line(report.faults[0])
+    assert text.replace("\n", "").isprintable()
+    assert r"\x1b[2J\x9b\r\x00\u202e\udc80[bold red]x[/]" in text
+
+
+def test_ascii_stream_gets_escapes_with_the_carets_in_place():
+    stream = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    print_fault(fault(location=line("größe = a / b", "a / b")), stream)
+    assert _above_the_carets(stream.buffer.getvalue().decode()) == "a / b"
+
+
+def test_closed_or_missing_stderr_is_no_error(monkeypatch, capsys):
+    closed = io.StringIO()
+    closed.close()
+    for stream in (closed, None):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "stderr", stream)
+            print_fault(fault())
+            print_report(full_report())
+    assert capsys.readouterr() == ("", "")
+
+
+PRELUDE = """
+import sys
+from fptrap.report import json, text
+report = json.read("report.json")
+"""
+
+
+def on_a_terminal(folder, code, report=None, **variables):
+    """Run `code` with stderr on a terminal; return its stdout and what the terminal got."""
+    json.write(report or full_report(), folder / "report.json")
+    (folder / "main.py").write_text(PRELUDE + code)
+    inherited = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
+    inherited["PYTHONPATH"] = os.pathsep.join(sys.path)
+    screen, terminal = pty.openpty()
+    with subprocess.Popen(
+        ["timeout", "60", sys.executable, "main.py"],
+        cwd=folder,
+        env={**inherited, "TERM": "xterm", **variables},
+        stdout=subprocess.PIPE,
+        stderr=terminal,
+        text=True,
+    ) as child:
+        os.close(terminal)
+        shown = b""
+        with pytest.raises(OSError):  # EIO, once the child has gone
+            while True:
+                shown += os.read(screen, 1 << 16)
+        os.close(screen)
+        output = child.stdout.read()
+    assert child.returncode == 0, shown.decode()
+    return output, shown.decode().replace("\r\n", "\n")
+
+
+def test_terminal_gets_the_same_words_in_colour_and_the_program_notices_nothing(tmp_path):
+    code = """
+import builtins, random, warnings
+def state():
+    hooks = sys.stdout, sys.stderr, sys.excepthook, sys.displayhook, builtins.print
+    return hooks, random.getstate(), list(warnings.filters), list(sys.path), list(sys.meta_path)
+before = state()
+text.print_report(report)
+print(state() == before)
+"""
+    output, shown = on_a_terminal(tmp_path, code)
+    assert output == "True\n"
+    assert COLOUR.search(shown)
+    assert COLOUR.sub("", shown) == report_text(full_report()) + "\n"
+
+
+def test_hostile_text_stays_text_on_a_terminal(tmp_path):
+    _, shown = on_a_terminal(tmp_path, "text.print_report(report, verbose=True)", hostile_report())
+    assert COLOUR.sub("", shown).replace("\n", "").isprintable()
+    assert "[bold red]x[/] :smile:" in shown
+
+
+def test_no_color_gives_plain_text(tmp_path):
+    _, shown = on_a_terminal(tmp_path, "text.print_report(report)", NO_COLOR="1")
+    assert shown == report_text(full_report()) + "\n"
+
+
+def test_healthy_run_does_not_import_rich(tmp_path):
+    code = "text.print_report(report); print('rich' in sys.modules)"
+    assert on_a_terminal(tmp_path, code, Report("trap")) == ("False\n", "fptrap: no faults\n")
+
+
+def test_users_module_that_shadows_a_standard_one_is_not_run(tmp_path):
+    (tmp_path / "random.py").write_text("print('ran')")
+    output, shown = on_a_terminal(tmp_path, "text.print_report(report)")
+    assert (output, shown) == ("", report_text(full_report()) + "\n")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "sys.setrecursionlimit(25); text.print_report(report)",
+        """
+class Last:
+    def __del__(self, show=text.print_report, report=report, file=sys.stderr):
+        show(report, file)
+last = Last()
+""",
+    ],
+    ids=["near the recursion limit", "while the interpreter exits"],
+)
+def test_report_is_printed_when_rich_cannot_be_imported(tmp_path, code):
+    _, shown = on_a_terminal(tmp_path, code)
+    assert COLOUR.sub("", shown) == report_text(full_report()) + "\n"
+
+
+class Page(HTMLParser):
+    def __init__(self, markup):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(markup)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_html_file_says_what_the_text_says(tmp_path):
+    html.write(full_report(), tmp_path / "report.html", verbose=True)
+    page = Page((tmp_path / "report.html").read_text(encoding="utf-8"))
+    words = report_text(full_report(), verbose=True).replace("^", "").split()
+    assert [word for word in words if word not in page.text] == []
+    assert not page.attributes & {"src", "href"}
+
+
+def test_hostile_text_stays_text_in_html():
+    report = hostile_report()
+    fragment, page = Page(html.fault_html(report.faults[0])), html.report_html(report, verbose=True)
+    assert (fragment.tags, fragment.attributes) == ({"style", "div", "span"}, {"class"})
+    assert "<script>&amp;\"'" in fragment.text
+    assert "script" not in Page(page).tags
+    assert page.replace("\n", "").isprintable()
