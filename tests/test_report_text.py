@@ -261,10 +261,21 @@ def test_healthy_run_does_not_import_rich(tmp_path):
     assert on_a_terminal(tmp_path, code, Report("trap")) == ("False\n", "fptrap: no faults\n")
 
 
-def test_users_module_that_shadows_a_standard_one_is_not_run(tmp_path):
-    (tmp_path / "random.py").write_text("print('ran')")
-    output, shown = on_a_terminal(tmp_path, "text.print_report(report)")
-    assert (output, shown) == ("", report_text(full_report()) + "\n")
+def test_users_modules_that_shadow_standard_ones_run_only_when_the_program_asks(tmp_path):
+    for name in {"random", "colorsys", "fractions", "bisect", "getpass", "html", "array"}:
+        (tmp_path / f"{name}.py").write_text("print(__name__); MINE = True")
+    code = """
+import colorsys
+from fptrap.symbols import function_names
+function_names([(sys.executable, 0)])
+text.print_report(report)
+print("reported")
+import bisect, colorsys, random
+print(bisect.MINE, colorsys.MINE, random.MINE)
+"""
+    output, shown = on_a_terminal(tmp_path, code)
+    assert output == "colorsys\nreported\nbisect\nrandom\nTrue True True\n"
+    assert COLOUR.search(shown)
 
 
 @pytest.mark.parametrize(

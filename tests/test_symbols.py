@@ -292,3 +292,15 @@ threading.Thread(target=lambda: print(lookup.readable(symbol))).start()
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout) == (0, "at::loop\nFalse False\nat::loop\n")
+
+
+def test_stack_first_read_while_the_interpreter_exits_still_names_the_library():
+    code = """
+from fptrap.symbols import NativeStack
+class Last(NativeStack):
+    def __del__(self):
+        print(self[-1].library)
+last = Last([("/opt/libdemo.so", 1)])
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("libdemo.so\n", "")

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TextIO
 
 from fptrap.fault import Fault, Report
+from fptrap.imports import preload
 from fptrap.report.layout import MOST_CARDS, Card, Line, Span, fault_card, summary_card
 from fptrap.report.source import columns
 
@@ -100,6 +101,7 @@ def _print(cards: Callable[[int], list[Card]], file: TextIO | None, colour: bool
     if colour and terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
         # No import can be relied on near the recursion limit or while the interpreter exits.
         with suppress(Exception):
+            preload("fptrap.report.colour")
             from fptrap.report.colour import coloured
 
             text = coloured(lines, width)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import overload
 
 from fptrap.fault import NativeFrame
+from fptrap.imports import preload
 
 #: A library's path (None for code that a JIT made) and a virtual address in its ELF file.
 Address = tuple[str | None, int]
@@ -15,6 +17,7 @@ __all__ = ["Address", "NativeStack", "function_names"]
 
 def function_names(addresses: Sequence[Address]) -> list[str | None]:
     """The name of the function at each address, from the symbol tables alone."""
+    preload("fptrap.symbols.lookup")
     from fptrap.symbols import lookup
 
     return lookup.function_names(addresses)
@@ -36,9 +39,14 @@ class NativeStack(Sequence[NativeFrame]):
     def resolve(self) -> list[NativeFrame]:
         """Work out the names now, while the libraries are still on disk."""
         if self._frames is None:
-            from fptrap.symbols import lookup
+            try:
+                preload("fptrap.symbols.lookup")
+                from fptrap.symbols import lookup
 
-            self._frames = lookup.frames(self._addresses)
+                self._frames = lookup.frames(self._addresses)
+            except (ImportError, RecursionError):
+                # The interpreter is exiting or its stack is nearly full; later may be better.
+                return [NativeFrame(at and os.path.basename(at)) for at, _ in self._addresses[:1]]
         return self._frames
 
     @overload

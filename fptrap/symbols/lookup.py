@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Sequence
 from functools import cache
 
 from fptrap.fault import NativeFrame
+from fptrap.imports import preload
 from fptrap.symbols import Address
 from fptrap.symbols.demangle import readable
 from fptrap.symbols.elf import SymbolTable
@@ -78,6 +79,7 @@ def _describe(library: str, offsets: list[int]) -> dict[Address, list[NativeFram
     named = [offset for offset in offsets if _names[library, offset]]
     # A line of the interpreter's own C source explains nothing, and takes long to find.
     if named and _table(library).has_dwarf and not _is_plumbing(library):
+        preload("fptrap.symbols.dwarf")
         from fptrap.symbols.dwarf import source_frames
 
         lines = source_frames(library, named)
