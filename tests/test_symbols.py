@@ -230,6 +230,14 @@ def test_lost_library_costs_a_name(copy, mishap, already_read):
     assert NativeStack([inner]) == [NativeFrame("libdemo.so")]
 
 
+def test_library_rebuilt_since_it_was_loaded_gives_no_wrong_name(copy, c_library):
+    path, _ = copy
+    addresses = unwind(path)
+    path.unlink()
+    path.write_bytes(c_library.read_bytes().replace(b"hidden", b"newest"))
+    assert names(NativeStack(addresses)) == [None, None]
+
+
 # The header is at the start of the file, and the symbols and sections are at its end.
 _positions = st.integers(0, 63) | st.integers(-3500, -1)
 

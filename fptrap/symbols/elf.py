@@ -12,6 +12,7 @@ import sys
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 #: 64 bits, in this machine's byte order: nothing else can have been loaded.
@@ -64,6 +65,13 @@ class _File:
 _UNREADABLE = (OSError, ValueError, IndexError, OverflowError)
 
 
+def _was_replaced(path: str) -> bool:
+    """Whether a rebuild or an upgrade has put another file where the loaded one was."""
+    with suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        return b" %s (deleted)\n" % os.fsencode(os.path.realpath(path)) in maps.read()
+    return False
+
+
 class SymbolTable:
     """The functions of one library, by address. A damaged or missing library has none."""
 
@@ -76,7 +84,8 @@ class SymbolTable:
         try:
             with _File(path) as file:
                 self._version = file.version()
-                self._load(file)
+                if not _was_replaced(path):
+                    self._load(file)
         except _UNREADABLE:
             del self._starts[:]
         self._order = array("I", sorted(range(len(self._starts)), key=self._starts.__getitem__))
