@@ -1,0 +1,293 @@
+/* The signal handlers. They copy raw facts, mask the exception and return: the instruction runs
+   again and gives its ordinary IEEE result. They are never removed, since libraries such as MKL
+   restore an armed MXCSR long after a block has ended. */
+#include "internal.h"
+
+#include <errno.h>
+#include <fenv.h>
+#include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define DIVIDE_ERROR 0
+#define SIMD_EXCEPTION 19
+#define TRAP_FLAG 0x100
+#define FORWARDED_MARK 0x66707477
+
+/* Comparisons and conversions that one call may step over in search of a birth. */
+#define STEP_BUDGET 6
+
+/* The handlers that the program believes to be installed. */
+static struct sigaction their_fpe, their_trap;
+
+/* Instructions that used up a budget: loops over NaNs, in which stepping is futile. */
+static _Atomic uintptr_t futile[256];
+#define FUTILE(address) futile[((address) ^ (address) >> 8) & 255]
+
+static struct sigaction *their_action(int number)
+{
+    return number == SIGFPE ? &their_fpe : &their_trap;
+}
+
+/* Signal-safe. Do what would have happened without us. */
+static void forward(int number, siginfo_t *info, void *context)
+{
+    struct sigaction theirs = *their_action(number);
+    /* A handler that was installed behind our back may chain to us in turn. */
+    if (info->si_errno == FORWARDED_MARK)
+        theirs.sa_handler = SIG_DFL;
+    if (theirs.sa_handler == SIG_IGN && info->si_code <= 0)
+        return;
+    if (theirs.sa_handler == SIG_DFL || theirs.sa_handler == SIG_IGN) {
+        signal(number, SIG_DFL);
+        if (info->si_code <= 0 || number == SIGTRAP)
+            raise(number);
+        return;
+    }
+    if (theirs.sa_flags & SA_RESETHAND)
+        their_action(number)->sa_handler = SIG_DFL;
+    info->si_errno = FORWARDED_MARK;
+    /* A handler that leaves by longjmp takes the kernel's masked MXCSR along. */
+    fp_thread.attention = 1;
+    if (theirs.sa_flags & SA_SIGINFO)
+        theirs.sa_sigaction(number, info, context);
+    else
+        theirs.sa_handler(number);
+}
+
+/* Signal-safe. */
+static void set_masks(ucontext_t *context)
+{
+    fpregset_t fp = context->uc_mcontext.fpregs;
+    fp->mxcsr = fp_with_masks(fp->mxcsr, fp->cwd);
+}
+
+/* Signal-safe. poll and nanosleep fail with EINTR whatever SA_RESTART says, and C code is rarely
+   ready for it, so the call is made again. asyncio's epoll is better left to Python's own retry,
+   which keeps the deadline. */
+static void restart_call(ucontext_t *context, int call)
+{
+    greg_t *registers = context->uc_mcontext.gregs;
+    int epoll = call == SYS_epoll_wait || call == SYS_epoll_pwait;
+    /* The syscall instruction leaves its return address in rcx. */
+    if (call < 0 || registers[REG_RAX] != -EINTR || registers[REG_RCX] != registers[REG_RIP]
+        || (epoll && PyGILState_GetThisThreadState()))
+        return;
+    registers[REG_RIP] -= 2;
+    registers[REG_RAX] = call;
+}
+
+/* Signal-safe. */
+static void take_over_kinds(ucontext_t *context, int call)
+{
+    struct fp_place place;
+    PyThreadState *thread = PyGILState_GetThisThreadState();
+    /* A worker has no next bytecode, so this signal is what renews its budget. */
+    if (!thread || !fp_thread_place(thread, 0, &place))
+        fp_renew_budget();
+    if (!fp_thread.stepping)
+        set_masks(context);
+    restart_call(context, call);
+}
+
+/* Signal-safe. */
+static int start_step(ucontext_t *context)
+{
+    uintptr_t address = context->uc_mcontext.gregs[REG_RIP];
+    if (!fp_process.may_step || sigismember(&context->uc_sigmask, SIGTRAP)
+        || FUTILE(address) == address)
+        return 0;
+    if (++fp_thread.steps > STEP_BUDGET) {
+        FUTILE(address) = address;
+        return 0;
+    }
+    fp_thread.stepping = 1;
+    context->uc_mcontext.fpregs->mxcsr |= FE_INVALID << MASK_SHIFT;
+    context->uc_mcontext.gregs[REG_EFL] |= TRAP_FLAG;
+    return 1;
+}
+
+/* Signal-safe. */
+static void record(ucontext_t *context, int kinds)
+{
+    struct fp_operation operation;
+    struct fp_x86 instruction = {&operation};
+    enum fp_cause cause = fp_decode(context, &instruction) ? fp_cause_of(&operation) : FP_ARITHMETIC;
+    int harmless = cause != FP_ARITHMETIC && kinds == FE_INVALID && !fp_process.strict;
+    int first = !fp_thread.steps;
+
+    fp_thread.attention = 1;
+    int stepped = harmless && start_step(context);
+    if (stepped && !first)
+        return;
+    if (!stepped) {
+        fp_thread.masked |= kinds;
+        fp_thread.born |= harmless ? 0 : kinds;
+        set_masks(context);
+    }
+    struct fp_event *event = fp_begin_event(kinds, cause, context->uc_mcontext.gregs[REG_RIP]);
+    if (!event) {
+        fp_wake(0);
+        return;
+    }
+    event->unfinished = !stepped;
+    if (!harmless) {
+        if (operation.decoded)
+            fp_copy_operands(context, &instruction);
+        event->operation = operation;
+        fp_unwind(event);
+    }
+    fp_publish(event);
+}
+
+/* Signal-safe. Returns whether the trap was ours. */
+static int handle_simd_exception(ucontext_t *context)
+{
+    fpregset_t fp = context->uc_mcontext.fpregs;
+    int raised = fp->mxcsr & ~(fp->mxcsr >> MASK_SHIFT) & ALL_KINDS;
+    if (fp_thread.probing) {
+        fp_thread.probing = 0;
+        fp->mxcsr |= ALL_KINDS << MASK_SHIFT;
+        return 1;
+    }
+    /* Flags are sticky, so with several set, any of them may be old. Trap again without them. */
+    if (raised & (raised - 1) && !fp_thread.stashed_flags) {
+        fp_thread.stashed_flags = raised;
+        fp->mxcsr &= ~raised;
+        return 1;
+    }
+    fp->mxcsr |= fp_thread.stashed_flags;
+    fp_thread.stashed_flags = 0;
+
+    if (raised & ~(fp_process.ever_armed & fp->cwd))
+        return 0;
+    int kinds = raised & fp_watched_kinds() & ~fp_thread.masked;
+    if (kinds)
+        record(context, kinds);
+    else
+        set_masks(context);
+    return 1;
+}
+
+/* Signal-safe. A library that handles SIGFPE itself expects its own divisions to arrive there. */
+static int handles_own_division(const ucontext_t *context)
+{
+    uintptr_t handler = (uintptr_t)their_fpe.sa_handler, bias;
+    const char *library = fp_in_interpreter(handler) ? NULL : fp_library_at(handler, &bias);
+    return library && library == fp_library_at(context->uc_mcontext.gregs[REG_RIP], &bias);
+}
+
+static void on_fpe(int number, siginfo_t *info, void *raw_context)
+{
+    ucontext_t *context = raw_context;
+    int saved_errno = errno, ours = 0;
+    int from_cpu = info->si_code > 0 && info->si_errno != FORWARDED_MARK;
+    greg_t trap = context->uc_mcontext.gregs[REG_TRAPNO];
+
+    if (info->si_code == SI_QUEUE && info->si_errno == ARMING_MARK) {
+        take_over_kinds(context, info->si_value.sival_int);
+        ours = 1;
+    } else if (from_cpu && trap == SIMD_EXCEPTION) {
+        ours = handle_simd_exception(context);
+    } else if (from_cpu && trap == DIVIDE_ERROR) {
+        ours = fp_process.open && !handles_own_division(context) && fp_skip_division(context);
+    }
+    errno = saved_errno;
+    if (!ours)
+        forward(number, info, context);
+}
+
+static void on_step(int number, siginfo_t *info, void *raw_context)
+{
+    ucontext_t *context = raw_context;
+    if (!fp_thread.stepping || info->si_code != TRAP_TRACE) {
+        forward(number, info, context);
+        return;
+    }
+    fp_thread.stepping = 0;
+    context->uc_mcontext.gregs[REG_EFL] &= ~TRAP_FLAG;
+    set_masks(context);
+}
+
+static void claim(int number, void (*handler)(int, siginfo_t *, void *))
+{
+    /* Not SA_ONSTACK: other people's signal stacks are too small for the unwinder. */
+    struct sigaction ours = {.sa_sigaction = handler, .sa_flags = SA_SIGINFO | SA_NODEFER | SA_RESTART};
+    struct sigaction found;
+    if (sigaction(number, NULL, &found) == 0 && found.sa_sigaction != handler) {
+        *their_action(number) = found;
+        sigaction(number, &ours, NULL);
+    }
+}
+
+void fp_claim_signals(void)
+{
+    claim(SIGFPE, on_fpe);
+    claim(SIGTRAP, on_step);
+}
+
+/* Signal-safe. What redirected code calls in place of sigaction. */
+int fp_sigaction(int number, const struct sigaction *action, struct sigaction *old)
+{
+    /* A child of vfork shares our memory, but not our handlers. */
+    if ((number != SIGFPE && number != SIGTRAP) || getpid() != fp_process.pid)
+        return sigaction(number, action, old);
+    struct sigaction previous = *their_action(number);
+    if (action && action->sa_sigaction != on_fpe && action->sa_sigaction != on_step)
+        *their_action(number) = *action;
+    if (old)
+        *old = previous;
+    return 0;
+}
+
+static void in_forked_child(void)
+{
+    fp_unwind_unlock();
+    fp_arming_after_fork();
+    fp_events_after_fork();
+}
+
+/* Emulators report success and then never trap, so only a real trap is proof. */
+static int trap_arrives(void)
+{
+    volatile double zero = 0.0, quotient;
+    sigset_t only_fpe, blocked;
+    fenv_t saved;
+    sigemptyset(&only_fpe);
+    sigaddset(&only_fpe, SIGFPE);
+    pthread_sigmask(SIG_UNBLOCK, &only_fpe, &blocked);
+    feholdexcept(&saved);
+    fp_thread.probing = 1;
+    if (feenableexcept(FE_DIVBYZERO) != -1)
+        quotient = 1.0 / zero;
+    fesetenv(&saved);
+    pthread_sigmask(SIG_SETMASK, &blocked, NULL);
+    (void)quotient;
+    int arrived = !fp_thread.probing;
+    fp_thread.probing = 0;
+    return arrived;
+}
+
+const char *fp_unsupported(void)
+{
+    return FP_FRAMES_READABLE ? NULL : "hardware traps need CPython 3.11 to 3.15 with the GIL";
+}
+
+int fp_install(const struct fp_wakers *wakers, int may_step)
+{
+    fp_process.wakers = *wakers;
+    fp_process.may_step = may_step;
+    fp_process.interpreter = PyInterpreterState_Get();
+    fp_process.pid = getpid();
+    fp_claim_signals();
+    if (!trap_arrives()) {
+        sigaction(SIGFPE, &their_fpe, NULL);
+        sigaction(SIGTRAP, &their_trap, NULL);
+        return 0;
+    }
+    fp_learn_register_layout();
+    fp_unwind(&(struct fp_event){.depth = 1});
+    pthread_atfork(fp_unwind_lock, fp_unwind_unlock, in_forked_child);
+    fp_process.libraries_changed = 1;
+    return 1;
+}

@@ -1,0 +1,110 @@
+/* What the files of the x86-64 Linux trap sensor share. */
+#ifndef FPTRAP_INTERNAL_H
+#define FPTRAP_INTERNAL_H
+
+#include "../../cpython/frames.h" /* first: Python.h sets _GNU_SOURCE */
+
+#include <signal.h>
+#include <stdatomic.h>
+#include <ucontext.h>
+
+#include "../traps.h"
+
+/* In MXCSR the flags are the low bits, with the values of FE_*; their masks lie 7 bits higher. */
+#define ALL_KINDS 0x3f
+#define MASK_SHIFT 7
+
+/* Marks the SIGFPE that we send to arm a thread. */
+#define ARMING_MARK 0x66707472
+
+struct fp_process {
+    /* Written once, before the handler is installed; `pid` again in a forked child. */
+    struct fp_wakers wakers;
+    PyInterpreterState *interpreter;
+    int pid, may_step;
+    /* Written with the GIL held, read anywhere. */
+    atomic_int open, kinds, strict;
+    atomic_int ever_armed; /* a trap of any other kind is not ours */
+    _Atomic(PyThreadState *) opener;
+    /* Written anywhere. */
+    atomic_int threads_changed, libraries_changed;
+};
+
+/* Used by its own thread only, also from signal handlers. */
+struct fp_thread {
+    int tid;
+    int own_kinds;
+    int paused;
+    int blocking, knows_blocking; /* a trap kills a thread that blocks SIGFPE */
+    int probing;
+    int pending; /* events in the pool */
+    uint64_t seen;
+    /* The budget of the present call, renewed by fp_rearm. */
+    int attention;
+    int masked, born;
+    int steps, skips;
+    /* Between two signals for one instruction. */
+    int stepping, stashed_flags;
+};
+
+extern struct fp_process fp_process;
+/* initial-exec: the default model may allocate on first use, which a handler must not. */
+extern __thread struct fp_thread fp_thread __attribute__((tls_model("initial-exec")));
+
+/* arming.c; all signal-safe. */
+int fp_tid(void);
+int fp_watched_kinds(void);
+unsigned fp_with_masks(unsigned mxcsr, unsigned x87_control);
+void fp_apply(void);
+void fp_renew_budget(void);
+void fp_disarm_others(void);
+void fp_arming_after_fork(void);
+
+/* events.c; signal-safe. */
+struct fp_event *fp_begin_event(int kinds, enum fp_cause cause, uintptr_t address);
+void fp_publish(struct fp_event *event);
+void fp_wake(int may_hold_operands);
+void fp_before_gil_release(void);
+void fp_events_after_fork(void);
+
+/* handler.c */
+void fp_claim_signals(void);
+int fp_sigaction(int number, const struct sigaction *action, struct sigaction *old);
+
+/* decode.c; signal-safe. */
+struct fp_x86 {
+    struct fp_operation *operation;
+    int size, reg, vvvv, rm /* -1: memory */, mask, rex;
+    uintptr_t address; /* 0: unknown */
+};
+int fp_decode(const ucontext_t *context, struct fp_x86 *instruction);
+enum fp_cause fp_cause_of(const struct fp_operation *operation);
+
+/* registers.c; all but the first signal-safe. */
+void fp_learn_register_layout(void);
+uint64_t fp_general_register(const ucontext_t *context, int number);
+int fp_read_memory(void *into, uintptr_t address, size_t size);
+void fp_copy_operands(const ucontext_t *context, const struct fp_x86 *instruction);
+
+/* division.c; signal-safe. Returns 0 if the program cannot go on. */
+int fp_skip_division(ucontext_t *context);
+
+/* unwind.c; signal-safe after its first call. */
+void fp_unwind(struct fp_event *event);
+void fp_unwind_lock(void);
+void fp_unwind_unlock(void);
+
+/* libraries.c; the first is signal-safe. */
+int fp_in_interpreter(uintptr_t address);
+void fp_redirect_new_libraries(void);
+
+/* redirects.c */
+enum fp_scope { FP_EVERYWHERE, FP_IN_EXTENSIONS, FP_IN_FOREIGN_CALLERS };
+struct fp_redirect {
+    const char *name;
+    void *replacement;
+    enum fp_scope scope;
+};
+extern const struct fp_redirect fp_redirects[];
+
+#endif

@@ -1,0 +1,164 @@
+/* The loaded libraries: where each lies, and the redirection of their calls through the GOT. */
+#include "internal.h"
+
+#include <dlfcn.h>
+#include <link.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* Entries are added with the GIL held and never freed, so that handlers can walk the list. */
+struct library {
+    struct library *older;
+    uintptr_t start, end, bias;
+    const ElfW(Phdr) *headers;
+    int header_count;
+    int listed, redirected;
+    atomic_int unloaded;
+    char path[];
+};
+
+static _Atomic(struct library *) newest;
+static const struct library *interpreter;
+
+static int holds(const struct library *library, uintptr_t address)
+{
+    return library->start <= address && address < library->end;
+}
+
+int fp_in_interpreter(uintptr_t address) { return interpreter && holds(interpreter, address); }
+
+const char *fp_library_at(uintptr_t address, uintptr_t *bias)
+{
+    for (const struct library *library = newest; library; library = library->older) {
+        if (!library->unloaded && holds(library, address)) {
+            *bias = library->bias;
+            return library->path;
+        }
+    }
+    return NULL;
+}
+
+static int list_library(struct dl_phdr_info *info, size_t size, void *any_unloaded)
+{
+    static unsigned long long unloads;
+    if (info->dlpi_subs != unloads)
+        *(int *)any_unloaded = 1;
+    unloads = info->dlpi_subs;
+    for (struct library *known = newest; known; known = known->older) {
+        if (known->bias == info->dlpi_addr && known->headers == info->dlpi_phdr
+            && !strcmp(known->path, info->dlpi_name)) {
+            known->listed = 1;
+            return 0;
+        }
+    }
+    struct library *library = calloc(1, sizeof *library + strlen(info->dlpi_name) + 1);
+    if (!library)
+        return 0;
+    *library = (struct library){
+        newest, UINTPTR_MAX, 0, info->dlpi_addr, info->dlpi_phdr, info->dlpi_phnum, .listed = 1};
+    strcpy(library->path, info->dlpi_name);
+    for (int index = 0; index < info->dlpi_phnum; index++) {
+        const ElfW(Phdr) *header = &info->dlpi_phdr[index];
+        if (header->p_type == PT_LOAD) {
+            library->start = Py_MIN(library->start, library->bias + header->p_vaddr);
+            library->end = Py_MAX(library->end, library->bias + header->p_vaddr + header->p_memsz);
+        }
+    }
+    if (holds(library, (uintptr_t)PyFloat_Type.tp_as_number->nb_multiply))
+        interpreter = library;
+    newest = library;
+    return 0;
+}
+
+static const ElfW(Phdr) *find_header(const struct library *library, unsigned type)
+{
+    for (int index = 0; index < library->header_count; index++)
+        if (library->headers[index].p_type == type)
+            return &library->headers[index];
+    return NULL;
+}
+
+static void write_slot(const struct library *library, void **slot, void *value)
+{
+    uintptr_t page_size = getpagesize(), page = (uintptr_t)slot & -page_size;
+    const ElfW(Phdr) *relro = find_header(library, PT_GNU_RELRO);
+    uintptr_t start = relro ? library->bias + relro->p_vaddr : 0;
+    int protected = relro && (start & -page_size) <= page && page < ((start + relro->p_memsz) & -page_size);
+    if (*slot == value || (protected && mprotect((void *)page, page_size, PROT_READ | PROT_WRITE)))
+        return;
+    __atomic_store_n(slot, value, __ATOMIC_RELEASE);
+    if (protected)
+        mprotect((void *)page, page_size, PROT_READ);
+}
+
+static enum fp_scope widest_scope(const struct library *library)
+{
+    if (strstr(library->path, "/_ctypes.") || strstr(library->path, "/_cffi_backend."))
+        return FP_IN_FOREIGN_CALLERS;
+    /* The standard library lets go of the GIL to wait, not to compute. */
+    return library == interpreter || strstr(library->path, "/lib-dynload/") ? FP_EVERYWHERE
+                                                                            : FP_IN_EXTENSIONS;
+}
+
+static void redirect_table(const struct library *library, const uintptr_t *tags, uintptr_t table,
+                           size_t first, size_t bytes)
+{
+    const ElfW(Rela) *relocations = (const void *)table;
+    enum fp_scope scope = widest_scope(library);
+    for (size_t index = first; index < bytes / sizeof *relocations; index++) {
+        const ElfW(Rela) *relocation = &relocations[index];
+        unsigned type = ELF64_R_TYPE(relocation->r_info);
+        if (type != R_X86_64_JUMP_SLOT && type != R_X86_64_GLOB_DAT)
+            continue;
+        const ElfW(Sym) *symbol = (const ElfW(Sym) *)tags[DT_SYMTAB] + ELF64_R_SYM(relocation->r_info);
+        if (symbol->st_shndx != SHN_UNDEF)
+            continue;
+        const char *name = (const char *)tags[DT_STRTAB] + symbol->st_name;
+        for (const struct fp_redirect *redirect = fp_redirects; redirect->name; redirect++)
+            if (*name == *redirect->name && redirect->scope <= scope && !strcmp(name, redirect->name))
+                write_slot(library, (void **)(library->bias + relocation->r_offset), redirect->replacement);
+    }
+}
+
+static void redirect_library(const struct library *library)
+{
+    const ElfW(Phdr) *dynamic = find_header(library, PT_DYNAMIC);
+    /* The loader makes the addresses in a dynamic section absolute only if it is writable. */
+    if (!dynamic || !(dynamic->p_flags & PF_W) || holds(library, (uintptr_t)redirect_library))
+        return;
+    uintptr_t tags[DT_NUM] = {0};
+    size_t relative = 0;
+    for (const ElfW(Dyn) *entry = (const void *)(library->bias + dynamic->p_vaddr); entry->d_tag; entry++) {
+        if (entry->d_tag == DT_RELACOUNT)
+            relative = entry->d_un.d_val;
+        else if (entry->d_tag > 0 && entry->d_tag < DT_NUM)
+            tags[entry->d_tag] = entry->d_un.d_val;
+    }
+    redirect_table(library, tags, tags[DT_JMPREL], 0, tags[DT_PLTRELSZ]);
+    redirect_table(library, tags, tags[DT_RELA], relative, tags[DT_RELASZ]);
+}
+
+void fp_redirect_new_libraries(void)
+{
+    int any_unloaded = 0;
+    for (struct library *library = newest; library; library = library->older)
+        library->listed = 0;
+    dl_iterate_phdr(list_library, &any_unloaded);
+    for (struct library *library = newest; library; library = library->older) {
+        library->unloaded = !library->listed;
+        /* After an unload, any library may be a fresh copy at its old address. */
+        if (library->unloaded || (library->redirected && !any_unloaded))
+            continue;
+        /* This waits for a load that another thread has under way, and keeps off an unload. */
+        void *handle = dlopen(*library->path ? library->path : NULL, RTLD_LAZY | RTLD_NOLOAD);
+        struct link_map *map;
+        if (!handle)
+            continue;
+        if (!dlinfo(handle, RTLD_DI_LINKMAP, &map) && map->l_addr == library->bias) {
+            redirect_library(library);
+            library->redirected = 1;
+        }
+        dlclose(handle);
+    }
+    dlerror();
+}

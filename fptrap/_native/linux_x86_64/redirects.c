@@ -1,0 +1,199 @@
+/* What other libraries call in place of the functions that would hide a fault from us, or turn one
+   of our traps into a crash. Our own library is not redirected, so its calls reach the originals. */
+#include "internal.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <fenv.h>
+#include <pthread.h>
+#include <time.h>
+
+static sighandler_t our_signal(int number, sighandler_t handler)
+{
+    if (number != SIGFPE && number != SIGTRAP)
+        return signal(number, handler);
+    struct sigaction old, action = {.sa_handler = handler, .sa_flags = SA_RESTART};
+    return fp_sigaction(number, &action, &old) ? SIG_ERR : old.sa_handler;
+}
+
+static void set_blocking(int blocking)
+{
+    fp_thread.blocking = blocking;
+    fp_thread.knows_blocking = 1;
+    fp_apply();
+}
+
+/* A trap kills a thread that blocks SIGFPE, so such a thread is disarmed for as long as it does. */
+static int our_pthread_sigmask(int how, const sigset_t *set, sigset_t *old)
+{
+    int named = set && sigismember(set, SIGFPE);
+    if (named && how != SIG_UNBLOCK)
+        set_blocking(1);
+    int error = pthread_sigmask(how, set, old);
+    if (!error && set && how == (named ? SIG_UNBLOCK : SIG_SETMASK))
+        set_blocking(0);
+    return error;
+}
+
+static int our_sigprocmask(int how, const sigset_t *set, sigset_t *old)
+{
+    int error = our_pthread_sigmask(how, set, old);
+    if (error)
+        errno = error;
+    return error ? -1 : 0;
+}
+
+struct start {
+    void *(*function)(void *);
+    void *argument;
+};
+
+static void *start_armed(void *pointer)
+{
+    struct start start = *(struct start *)pointer;
+    free(pointer);
+    fp_apply();
+    return start.function(start.argument);
+}
+
+/* A new thread would inherit its creator's masks, which may be down for a moment. */
+static int our_pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
+                              void *(*function)(void *), void *argument)
+{
+    struct start *start = malloc(sizeof *start);
+    if (!start)
+        return EAGAIN;
+    *start = (struct start){function, argument};
+    int error = pthread_create(thread, attributes, start_armed, start);
+    if (error)
+        free(start);
+    fp_process.threads_changed = 1;
+    return error;
+}
+
+/* glibc starts a timer's threads by itself, with all signals blocked. */
+static int our_timer_create(clockid_t clock, struct sigevent *event, timer_t *timer)
+{
+    unsigned saved = fp_pause();
+    int failed = timer_create(clock, event, timer);
+    fp_resume(saved);
+    return failed;
+}
+
+/* NumPy reports some births only this way, and glibc raises an overflow on x87, which is masked. */
+static int our_feraiseexcept(int raised)
+{
+    int kinds = raised & fp_watched_kinds() & ~fp_thread.born;
+    if (kinds) {
+        int saved_errno = errno;
+        fp_thread.born |= kinds;
+        fp_thread.masked |= kinds;
+        unsigned saved = fp_pause();
+        struct fp_event *event =
+            fp_begin_event(kinds, FP_RAISED, (uintptr_t)__builtin_return_address(0) - 1);
+        if (event) {
+            fp_unwind(event);
+            fp_publish(event);
+        }
+        fp_resume(saved);
+        errno = saved_errno;
+    }
+    return feraiseexcept(raised);
+}
+
+static int our_fesetenv(const fenv_t *environment)
+{
+    int failed = fesetenv(environment);
+    fp_apply();
+    return failed;
+}
+
+/* Until a new library is redirected, its constructors must not meet or inherit our traps. */
+__attribute__((used)) static void before_dlopen(void)
+{
+    PyThreadState *thread = PyGILState_GetThisThreadState();
+    fp_process.libraries_changed = 1;
+    if (!fp_process.open) {
+        fp_disarm_others();
+    } else if (thread) {
+        fp_thread.attention = 1;
+        if (fp_holds_gil(thread) && !fp_thread.paused) {
+            fp_thread.masked = ALL_KINDS;
+            fp_apply();
+            fp_wake(0);
+        }
+    }
+}
+
+/* dlopen takes its search path from its caller's address, so it has to be jumped to, not called. */
+__attribute__((naked)) static void our_dlopen(void)
+{
+    __asm__("push %rdi; push %rsi; push %rax; call before_dlopen; pop %rax; pop %rsi; pop %rdi;"
+            "jmp dlopen@PLT");
+}
+
+/* ctypes and cffi reach functions without a GOT. */
+static void *our_dlsym(void *handle, const char *name)
+{
+    void *found = dlsym(handle, name);
+    for (const struct fp_redirect *redirect = fp_redirects; found && redirect->name; redirect++)
+        if (redirect->scope == FP_EVERYWHERE && !strcmp(name, redirect->name)
+            && found == dlsym(RTLD_DEFAULT, name))
+            return redirect->replacement;
+    return found;
+}
+
+static void after_taking_gil(void)
+{
+    if (fp_needs_attention() && !fp_thread.paused) {
+        int saved_errno = errno;
+        unsigned saved = fp_pause();
+        fp_wake(1);
+        fp_resume(saved);
+        errno = saved_errno;
+    }
+}
+
+static PyThreadState *our_save_thread(void)
+{
+    fp_before_gil_release();
+    return PyEval_SaveThread();
+}
+
+static void our_restore_thread(PyThreadState *thread)
+{
+    PyEval_RestoreThread(thread);
+    after_taking_gil();
+}
+
+static void our_acquire_thread(PyThreadState *thread)
+{
+    PyEval_AcquireThread(thread);
+    after_taking_gil();
+}
+
+static PyGILState_STATE our_ensure_gil(void)
+{
+    PyGILState_STATE state = PyGILState_Ensure();
+    if (state == PyGILState_UNLOCKED)
+        after_taking_gil();
+    return state;
+}
+
+const struct fp_redirect fp_redirects[] = {
+    {"sigaction", fp_sigaction, FP_EVERYWHERE},
+    {"signal", our_signal, FP_EVERYWHERE},
+    {"pthread_sigmask", our_pthread_sigmask, FP_EVERYWHERE},
+    {"sigprocmask", our_sigprocmask, FP_EVERYWHERE},
+    {"pthread_create", our_pthread_create, FP_EVERYWHERE},
+    {"timer_create", our_timer_create, FP_EVERYWHERE},
+    {"feraiseexcept", our_feraiseexcept, FP_EVERYWHERE},
+    {"fesetenv", our_fesetenv, FP_EVERYWHERE},
+    {"dlopen", our_dlopen, FP_EVERYWHERE},
+    {"PyEval_SaveThread", our_save_thread, FP_IN_EXTENSIONS},
+    {"PyEval_RestoreThread", our_restore_thread, FP_IN_EXTENSIONS},
+    {"PyEval_AcquireThread", our_acquire_thread, FP_IN_EXTENSIONS},
+    {"PyGILState_Ensure", our_ensure_gil, FP_IN_EXTENSIONS},
+    {"dlsym", our_dlsym, FP_IN_FOREIGN_CALLERS},
+    {NULL},
+};

@@ -1,0 +1,69 @@
+/* Reading operands from the kernel's signal frame, which holds an XSAVE area in standard form. */
+#include "internal.h"
+
+#include <cpuid.h>
+#include <sys/uio.h>
+
+enum { YMM_HIGH = 2, OPMASKS = 5, ZMM_HIGH = 6, ZMM_16_TO_31 = 7 };
+#define SOFTWARE_BYTES 464 /* struct _fpx_sw_bytes, inside the legacy area */
+#define XSAVE_HEADER 512
+
+static unsigned component_offsets[8];
+
+void fp_learn_register_layout(void)
+{
+    unsigned unused;
+    for (int component = YMM_HIGH; component <= ZMM_16_TO_31; component++)
+        __get_cpuid_count(13, component, &unused, &component_offsets[component], &unused, &unused);
+}
+
+uint64_t fp_general_register(const ucontext_t *context, int number)
+{
+    static const int by_number[16] = {
+        REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, REG_RBP, REG_RSI, REG_RDI,
+        REG_R8, REG_R9, REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15,
+    };
+    return context->uc_mcontext.gregs[by_number[number]];
+}
+
+/* Through the kernel: the lanes of a masked load that are switched off may lie in no page. */
+int fp_read_memory(void *into, uintptr_t address, size_t size)
+{
+    struct iovec local = {into, size}, remote = {(void *)address, size};
+    return address && process_vm_readv(fp_process.pid, &local, 1, &remote, 1, 0) > 0;
+}
+
+/* A component that the frame leaves out is all zeros, as `into` already is. */
+static void copy_component(const ucontext_t *context, int component, int index, void *into, int size)
+{
+    const char *area = (const char *)context->uc_mcontext.fpregs;
+    const struct _fpx_sw_bytes *software = (const void *)(area + SOFTWARE_BYTES);
+    if (software->magic1 == FP_XSTATE_MAGIC1 && *(uint64_t *)(area + XSAVE_HEADER) >> component & 1)
+        memcpy(into, area + component_offsets[component] + index * size, size);
+}
+
+static void copy_vector(const ucontext_t *context, int number, uint8_t *into)
+{
+    if (number >= 16) {
+        copy_component(context, ZMM_16_TO_31, number - 16, into, 64);
+        return;
+    }
+    memcpy(into, &context->uc_mcontext.fpregs->_xmm[number], 16);
+    copy_component(context, YMM_HIGH, number, into + 16, 16);
+    copy_component(context, ZMM_HIGH, number, into + 32, 32);
+}
+
+void fp_copy_operands(const ucontext_t *context, const struct fp_x86 *instruction)
+{
+    struct fp_operation *operation = instruction->operation;
+    copy_vector(context, instruction->reg, operation->reg);
+    copy_vector(context, operation->vex ? instruction->vvvv : instruction->reg, operation->vvvv);
+    if (instruction->mask)
+        copy_component(context, OPMASKS, instruction->mask, &operation->lanes, 8);
+    else
+        operation->lanes = UINT64_MAX;
+    if (instruction->rm >= 0)
+        copy_vector(context, instruction->rm, operation->rm);
+    operation->has_rm =
+        instruction->rm >= 0 || fp_read_memory(operation->rm, instruction->address, operation->bytes);
+}

@@ -1,0 +1,33 @@
+/* The trap sensor of a platform that has none. */
+#include <fenv.h>
+#include <stddef.h>
+
+#include "traps.h"
+
+const char *fp_unsupported(void) { return "hardware traps need x86-64 Linux with glibc"; }
+int fp_install(const struct fp_wakers *wakers, int may_step) { return 0; }
+void fp_watch(int open, int kinds, int strict) {}
+void fp_watch_here(int kinds) {}
+int fp_armed_here(void) { return 0; }
+int fp_disarmed_here(void) { return 0; }
+void fp_rearm(void) {}
+int fp_needs_attention(void) { return 0; }
+int fp_take_own(struct fp_event *event) { return 0; }
+int fp_take_from_worker(struct fp_event *event) { return 0; }
+uint64_t fp_see_workers(int returning_from_call) { return 0; }
+int fp_lost_events(void) { return 0; }
+int fp_refresh(void) { return 0; }
+int fp_thread_state(int thread) { return 0; }
+void fp_signal_thread(int thread, int call) {}
+const char *fp_library_at(uintptr_t address, uintptr_t *bias) { return NULL; }
+
+unsigned fp_pause(void) { return (unsigned)fetestexcept(FE_ALL_EXCEPT); }
+
+void fp_resume(unsigned saved)
+{
+    int now = fetestexcept(FE_ALL_EXCEPT);
+    if (now & ~(int)saved)
+        feclearexcept(now & ~(int)saved);
+    if ((int)saved & ~now)
+        feraiseexcept((int)saved & ~now);
+}

@@ -1,0 +1,187 @@
+#define Py_BUILD_CORE_MODULE 1
+#include "frames.h"
+
+#if PY_VERSION_HEX < 0x030C0000
+#define PyUnstable_Eval_RequestCodeExtraIndex _PyEval_RequestCodeExtraIndex
+#define PyUnstable_Code_GetExtra _PyCode_GetExtra
+#define PyUnstable_Code_SetExtra _PyCode_SetExtra
+#endif
+#if PY_VERSION_HEX < 0x030D0000
+#define PyThreadState_GetUnchecked _PyThreadState_UncheckedGet
+#endif
+
+#if FP_FRAMES_READABLE || FP_USES_TRACING
+#include <internal/pycore_ceval.h>
+#include <internal/pycore_frame.h>
+#include <internal/pycore_interp.h>
+#include <internal/pycore_pystate.h>
+#if PY_VERSION_HEX >= 0x030E0000
+#include <internal/pycore_interpframe.h>
+#endif
+
+#if PY_VERSION_HEX < 0x030D0000
+#define INNERMOST(thread) ((thread)->cframe->current_frame)
+#define CODE(frame) ((frame)->f_code)
+#define INSTRUCTION(frame) ((frame)->prev_instr)
+#else
+#define INNERMOST(thread) ((thread)->current_frame)
+#define CODE(frame) _PyFrame_GetCode(frame)
+#define INSTRUCTION(frame) ((frame)->instr_ptr)
+#endif
+#endif
+
+#if FP_FRAMES_READABLE
+
+int fp_thread_place(PyThreadState *thread, int depth, struct fp_place *place)
+{
+    for (_PyInterpreterFrame *frame = INNERMOST(thread); frame; frame = frame->previous) {
+        if (!_PyFrame_IsIncomplete(frame) && depth-- == 0) {
+            place->frame = frame;
+            place->code = CODE(frame);
+            place->offset = (int)(_PyInterpreterFrame_LASTI(frame) * sizeof(_Py_CODEUNIT));
+            return 1;
+        }
+    }
+    return 0;
+}
+
+int fp_call_soon(PyInterpreterState *interpreter, int (*function)(void *))
+{
+#if PY_VERSION_HEX < 0x030C0000
+    int failed = _PyEval_AddPendingCall(interpreter, function, NULL);
+#else
+    int failed = _PyEval_AddPendingCall(interpreter, function, NULL, 0);
+#endif
+#if PY_VERSION_HEX < 0x030D0000
+    /* Called from another thread, it would not be noticed until the GIL changes hands. */
+    _Py_atomic_store_relaxed(&interpreter->ceval.eval_breaker, 1);
+#endif
+    return failed;
+}
+
+void fp_extend_recursion(PyThreadState *thread, int frames)
+{
+#if PY_VERSION_HEX < 0x030C0000
+    thread->recursion_remaining += frames;
+#else
+    thread->py_recursion_remaining += frames;
+#endif
+}
+
+const void *fp_frame_identity(PyFrameObject *frame) { return frame->f_frame; }
+
+PyObject *fp_frame_slot(PyFrameObject *frame, int slot)
+{
+    _PyInterpreterFrame *data = frame->f_frame;
+#if PY_VERSION_HEX < 0x030E0000
+    return data->localsplus[CODE(data)->co_nlocalsplus + slot];
+#else
+    _PyStackRef reference = data->localsplus[CODE(data)->co_nlocalsplus + slot];
+    if (PyStackRef_IsNull(reference) || PyStackRef_IsTaggedInt(reference))
+        return NULL;
+    return PyStackRef_AsPyObjectBorrow(reference);
+#endif
+}
+
+int fp_frame_called_by_c(PyFrameObject *frame)
+{
+#if PY_VERSION_HEX < 0x030C0000
+    return frame->f_frame->is_entry;
+#else
+    _PyInterpreterFrame *caller = frame->f_frame->previous;
+    return caller && caller->owner > FRAME_OWNED_BY_FRAME_OBJECT;
+#endif
+}
+
+void fp_frame_point_at(PyFrameObject *frame, int offset)
+{
+    INSTRUCTION(frame->f_frame) = _PyCode_CODE(CODE(frame->f_frame)) + offset / 2;
+}
+
+#else
+
+int fp_thread_place(PyThreadState *thread, int depth, struct fp_place *place) { return 0; }
+int fp_call_soon(PyInterpreterState *interpreter, int (*function)(void *)) { return -1; }
+void fp_extend_recursion(PyThreadState *thread, int frames) {}
+const void *fp_frame_identity(PyFrameObject *frame) { return frame; }
+PyObject *fp_frame_slot(PyFrameObject *frame, int slot) { return NULL; }
+int fp_frame_called_by_c(PyFrameObject *frame) { return 0; }
+void fp_frame_point_at(PyFrameObject *frame, int offset) {}
+
+#endif
+
+int fp_holds_gil(PyThreadState *thread) { return thread == PyThreadState_GetUnchecked(); }
+
+int fp_in_callback(PyThreadState *thread) { return thread->tracing; }
+
+PyObject *fp_frame_variable(PyFrameObject *frame, PyObject *name)
+{
+#if PY_VERSION_HEX < 0x030C0000
+    _PyInterpreterFrame *data = frame->f_frame;
+    PyCodeObject *code = CODE(data);
+    for (int index = 0; index < code->co_nlocalsplus; index++) {
+        if (PyUnicode_Compare(PyTuple_GET_ITEM(code->co_localsplusnames, index), name) != 0)
+            continue;
+        PyObject *value = data->stacktop ? data->localsplus[index] : NULL;
+        return Py_XNewRef(value && PyCell_Check(value) ? PyCell_GET(value) : value);
+    }
+    return NULL;
+#else
+    PyObject *value = PyFrame_GetVar(frame, name);
+    if (!value)
+        PyErr_Clear();
+    return value;
+#endif
+}
+
+void fp_code_set_exception_table(PyCodeObject *code, PyObject *table)
+{
+    Py_SETREF(code->co_exceptiontable, Py_NewRef(table));
+}
+
+Py_ssize_t fp_code_new_slot(freefunc release)
+{
+    return PyUnstable_Eval_RequestCodeExtraIndex(release);
+}
+
+PyObject *fp_code_get_slot(PyObject *code, Py_ssize_t slot)
+{
+    void *value = NULL;
+    PyUnstable_Code_GetExtra(code, slot, &value);
+    return value;
+}
+
+int fp_code_set_slot(PyObject *code, Py_ssize_t slot, PyObject *value)
+{
+    return PyUnstable_Code_SetExtra(code, slot, Py_NewRef(value));
+}
+
+#if FP_USES_TRACING
+
+Py_tracefunc fp_trace_get(PyThreadState *thread) { return thread->c_tracefunc; }
+
+void fp_trace_set(PyThreadState *thread, Py_tracefunc function)
+{
+    thread->c_tracefunc = function;
+    _PyThreadState_UpdateTracingState(thread);
+}
+
+int fp_trace_opcodes(PyFrameObject *frame) { return frame->f_trace_opcodes; }
+
+void fp_trace_set_opcodes(PyFrameObject *frame, int bits) { frame->f_trace_opcodes = (char)bits; }
+
+void fp_trace_innermost_opcodes(PyThreadState *thread)
+{
+    if (INNERMOST(thread) && INNERMOST(thread)->frame_obj)
+        INNERMOST(thread)->frame_obj->f_trace_opcodes |= FP_OPCODES_OURS;
+}
+
+#else
+
+Py_tracefunc fp_trace_get(PyThreadState *thread) { return NULL; }
+void fp_trace_set(PyThreadState *thread, Py_tracefunc function) {}
+int fp_trace_opcodes(PyFrameObject *frame) { return 0; }
+void fp_trace_set_opcodes(PyFrameObject *frame, int bits) {}
+void fp_trace_innermost_opcodes(PyThreadState *thread) {}
+
+#endif

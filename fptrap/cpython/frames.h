@@ -1,0 +1,62 @@
+/* All that fptrap knows about CPython's private structures, read through CPython's own headers. */
+#ifndef FPTRAP_FRAMES_H
+#define FPTRAP_FRAMES_H
+
+#include <Python.h>
+
+/* Elsewhere only public API is used: values on the stack are unknown, and there are no traps. */
+#if PY_VERSION_HEX < 0x03100000 && !defined(Py_GIL_DISABLED) && !defined(FPTRAP_PUBLIC_API_ONLY)
+#define FP_FRAMES_READABLE 1
+#else
+#define FP_FRAMES_READABLE 0
+#endif
+
+/* 3.11 has no sys.monitoring, so there the hooks are a C trace function. */
+#define FP_USES_TRACING (PY_VERSION_HEX < 0x030C0000)
+
+/* An instruction that a thread is running. `frame` is for comparing with fp_frame_identity. */
+struct fp_place {
+    const void *frame;
+    PyCodeObject *code;
+    int offset;
+};
+
+/* Signal-safe. The place `depth` frames out from the innermost; 0 if there is none. */
+int fp_thread_place(PyThreadState *thread, int depth, struct fp_place *place);
+/* Signal-safe. */
+int fp_holds_gil(PyThreadState *thread);
+/* Whether a trace, profile or monitoring callback is running, so that no hook can fire. */
+int fp_in_callback(PyThreadState *thread);
+/* Have `function` run soon by some thread. Needs no GIL, but takes a lock. */
+int fp_call_soon(PyInterpreterState *interpreter, int (*function)(void *));
+void fp_extend_recursion(PyThreadState *thread, int frames);
+
+const void *fp_frame_identity(PyFrameObject *frame);
+/* Borrowed, or NULL. The caller must know from the bytecode that the slot is in use. */
+PyObject *fp_frame_slot(PyFrameObject *frame, int slot);
+/* A new reference to a local or closure variable, or NULL with no error. Unlike f_locals it
+   leaves no snapshot behind that would keep the values alive. */
+PyObject *fp_frame_variable(PyFrameObject *frame, PyObject *name);
+/* Whether C called this frame. If not, it took its arguments off its caller's stack. */
+int fp_frame_called_by_c(PyFrameObject *frame);
+/* Make a traceback name this offset. Only while an exception is about to be raised. */
+void fp_frame_point_at(PyFrameObject *frame, int offset);
+void fp_code_set_exception_table(PyCodeObject *code, PyObject *table);
+
+/* One private slot on every code object, freed with it. */
+Py_ssize_t fp_code_new_slot(freefunc release);
+PyObject *fp_code_get_slot(PyObject *code, Py_ssize_t slot);
+int fp_code_set_slot(PyObject *code, Py_ssize_t slot, PyObject *value);
+
+/* The trace function of 3.11; these do nothing on later versions. The trace object is left alone,
+   so sys.gettrace() does not change. Signal-safe on the thread's own state. */
+Py_tracefunc fp_trace_get(PyThreadState *thread);
+void fp_trace_set(PyThreadState *thread, Py_tracefunc function);
+/* Who asked for a frame's opcode events: a set of these bits. */
+enum { FP_OPCODES_THEIRS = 1, FP_OPCODES_OURS = 2 };
+int fp_trace_opcodes(PyFrameObject *frame);
+void fp_trace_set_opcodes(PyFrameObject *frame, int bits);
+/* Signal-safe. Ask for opcode events of the innermost frame, if that needs no allocation. */
+void fp_trace_innermost_opcodes(PyThreadState *thread);
+
+#endif
