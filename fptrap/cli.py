@@ -12,6 +12,7 @@ from typing import NoReturn
 from fptrap import options, outputs, settings
 from fptrap.errors import BackendError, FloatingPointFault
 from fptrap.fault import Fault, Report
+from fptrap.imports import preload
 from fptrap.program import Program, ProgramError
 from fptrap.settings import Settings, SettingsError
 
@@ -110,19 +111,13 @@ def _run(program: Program, chosen: Settings, debug: bool) -> int:
     from fptrap.watch import Watch
 
     pid = os.getpid()
-    # The program's folder may hold a json.py or a random.py; fptrap's imports must not find it.
-    neutral_path = sys.path[0 if sys.flags.safe_path else 1 :]
     program.prepare()
     watch = Watch(chosen, user_files=program.user_files, fallback=True)
 
     def conclude() -> int:
         if os.getpid() != pid:  # a forked child has handed its faults over
             return 0
-        program_path, sys.path = sys.path, neutral_path
-        try:
-            return _sum_up(watch.snapshot(), chosen, watch.shown)
-        finally:
-            sys.path = program_path
+        return _sum_up(watch.snapshot(), chosen, watch.shown)
 
     def exit_now(real: Callable[[int], None], status: int) -> None:
         try:
@@ -134,6 +129,7 @@ def _run(program: Program, chosen: Settings, debug: bool) -> int:
 
     watch.listeners.append(lambda *_: outputs.write_interim(watch.snapshot, chosen))
     if debug:
+        preload("fptrap.debugger")
         from fptrap.debugger import stop_at
 
         watch.listeners.append(stop_at)
@@ -155,6 +151,7 @@ def _run(program: Program, chosen: Settings, debug: bool) -> int:
 
 def _sum_up(report: Report, chosen: Settings, shown: Sequence[Fault] = ()) -> int:
     """Write and print the report. Return the exit status that it calls for."""
+    preload("fptrap.report.text")
     from fptrap.report.text import print_report
 
     status = 1 if report.faults else 0

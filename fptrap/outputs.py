@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fptrap.fault import Report
+from fptrap.imports import preload
 from fptrap.settings import Settings, SettingsError
 
 
@@ -38,10 +39,12 @@ def check(settings: Settings) -> None:
 def write(report: Report, settings: Settings) -> None:
     """Write the files."""
     if settings.json:
+        preload("fptrap.report.json")
         from fptrap.report import json
 
         json.write(report, settings.json)
     if settings.html:
+        preload("fptrap.report.html")
         from fptrap.report import html
 
         html.write(report, settings.html, verbose=settings.verbose)

@@ -10,6 +10,7 @@ from typing import Any
 
 from fptrap import kinds, patterns
 from fptrap.fault import Location
+from fptrap.imports import preload
 
 ACTIONS = ("raise", "warn", "record")
 BACKENDS = ("auto", "trap", "flags")
@@ -206,6 +207,7 @@ def _read_table(path: str) -> dict[str, object]:
         # Most projects have no table, and need not pay for a parser or for their file's mistakes.
         if b"fptrap" not in data.replace(b"\0", b""):
             return {}
+        preload("tomllib")
         import tomllib
 
         tools = tomllib.loads(data.decode("utf-8-sig")).get("tool", {})

@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING, Any
 
 from fptrap import kinds
 from fptrap.children import launch
+from fptrap.imports import preload
 
 if TYPE_CHECKING:
     from fptrap.children.channel import Inbox
@@ -46,6 +47,7 @@ def follow(watch: Watch) -> Callable[[], None]:
     """Watch the children that are started from now on, until the returned function is called."""
     _install()
     if watch.settings.report_dir:
+        preload("fptrap.children.folder")
         from fptrap.children import folder
 
         folder.attach(watch)
@@ -130,6 +132,7 @@ def _setup_for(watch: Watch) -> str | None:
         return None
     if watch in delegated:
         return delegated[watch]
+    preload("fptrap.children.channel")
     from fptrap.children.channel import Inbox
 
     with _lock:
@@ -165,7 +168,11 @@ def _after_launch(command: launch.Command, pid: int) -> None:
 
 def _before_fork() -> None:
     global _forking
-    _forking = _setup_for(_open[-1]) if _open else None
+    _forking = None
+    if _open:
+        # Another thread may hold an import's lock at the fork, so the child must need none.
+        preload("fptrap.children.child")
+        _forking = _setup_for(_open[-1])
 
 
 def _after_fork() -> None:
@@ -215,6 +222,7 @@ def _note_older_workers(watch: Watch) -> set[object]:
 
 def _note_survivors(watch: Watch) -> None:
     while _programs:
+        preload("psutil")
         import psutil
 
         pid, text = _programs.popitem()

@@ -1,7 +1,8 @@
 """The folder, private to the user, through which children hand their faults to the parent.
 
     action       the parent's present action, which a child reads at each new site
-    *.setup      the settings for a child, as JSON
+    stderr       which file the parent's stderr is
+    *.setup      the settings for a child, as a Python literal
     PID-*.fault  a count of 8 bytes, then a report as JSON
     *.shown      says that some child has printed this site
     *.unwatched  from a Python that could not start fptrap
@@ -15,18 +16,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import hashlib
-import json
 import mmap
 import os
 import shutil
 import struct
 import tempfile
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from fptrap.fault import Fault, Report
+from fptrap.imports import preload
 from fptrap.report import json as report_json
 from fptrap.settings import Settings
 
@@ -47,6 +48,7 @@ class Inbox:
     def __init__(self, beside: str | None) -> None:
         self._folder = tempfile.mkdtemp(prefix="fptrap-", dir=beside and os.path.dirname(beside))
         self._action = _publish(Path(self._folder, "action"), b"record")
+        Path(self._folder, "stderr").write_text(_stderr_identity())
         self._setups: dict[str, str] = {}
         self._messages: dict[str, _Message] = {}
 
@@ -55,8 +57,8 @@ class Inbox:
         self._action[:] = action.ljust(len(self._action)).encode()
 
     def setup(self, settings: Settings, user_files: Iterable[str]) -> str:
-        """The path of a file that `Outbox` and `read_setup` take."""
-        text = json.dumps([dataclasses.asdict(settings), list(user_files), _stderr_identity()])
+        """The path of the file that tells a child what to watch; reading it takes no import."""
+        text = ascii((vars(settings), list(user_files)))
         if text not in self._setups:
             path = Path(self._folder, f"{len(self._setups)}.setup")
             path.write_text(text)
@@ -86,6 +88,7 @@ class Inbox:
         return news, shown
 
     def _read_message(self, name: str, news: Report, shown: set[tuple[object, ...]]) -> None:
+        preload("psutil")
         import psutil
 
         path = os.path.join(self._folder, name)
@@ -118,13 +121,6 @@ class Inbox:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def read_setup(path: str) -> tuple[Settings, list[str]]:
-    """The settings and the user's files that the parent has passed on."""
-    values, user_files, _ = json.loads(Path(path).read_text())
-    frozen: Any = {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
-    return Settings(**frozen), user_files
-
-
 class Outbox:
     """A child's end. Its methods raise OSError once the parent has gone."""
 
@@ -138,9 +134,9 @@ class Outbox:
 
     def claim(self, fault: Fault) -> bool:
         """Whether this is the first child at that site whose stderr is the parent's own."""
-        if json.loads(self._setup.read_text())[2] != _stderr_identity():
+        if self._setup.with_name("stderr").read_text() != _stderr_identity():
             return False
-        name = hashlib.sha256(ascii(fault.site).encode()).hexdigest()
+        name = zlib.crc32(ascii(fault.site).encode())  # after a clash, the parent prints it
         with contextlib.suppress(FileExistsError):
             self._setup.with_name(f"{name}.shown").touch(exist_ok=False)
             return True
@@ -170,9 +166,9 @@ def _publish(path: Path, data: bytes) -> mmap.mmap:
     return page
 
 
-def _stderr_identity() -> list[int]:
+def _stderr_identity() -> str:
     try:
         status = os.fstat(2)
     except OSError:
-        return []
-    return [status.st_dev, status.st_ino]
+        return ""
+    return f"{status.st_dev} {status.st_ino}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import atexit
 import contextlib
 import dataclasses
@@ -9,23 +10,28 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
-from types import FrameType
+from typing import TYPE_CHECKING
 
 from fptrap import children
 from fptrap.children import launch
-from fptrap.children.channel import Outbox, read_setup
 from fptrap.fault import Fault, Report
+from fptrap.imports import preload
+from fptrap.settings import Settings
 from fptrap.watch import Watch
+
+if TYPE_CHECKING:
+    from fptrap.children.channel import Outbox
 
 
 def start(setup: str) -> None:
     """Watch this new interpreter until it exits."""
-    settings, user_files = read_setup(setup)
+    with open(setup) as file:
+        values, user_files = ast.literal_eval(file.read())
     # A script is the user's code. A pool's worker runs the code of its parent.
     script = sys.argv[0] if sys.argv else ""
     if os.path.exists(script):
         user_files = [os.path.abspath(script)]
-    watch = Watch(settings, user_files=user_files, fallback=True)
+    watch = Watch(Settings(**values), user_files=user_files, fallback=True)
     _delegate(watch, setup)
     watch.start()
 
@@ -46,13 +52,20 @@ def adopt_inherited(watches: Sequence[Watch], setup: str | None) -> None:
 
 def _delegate(watch: Watch, setup: str) -> None:
     children.delegated[watch] = setup
-    outbox = Outbox(setup)
-    watch.listeners.append(functools.partial(_hand_over, watch, outbox))
-    watch.repeat_listeners.append(outbox.recount)
+    outbox = functools.cache(functools.partial(_outbox, setup))
+    watch.listeners.append(lambda fault, _: _hand_over(watch, outbox(), fault))
+    watch.repeat_listeners.append(lambda fault: outbox().recount(fault))
     _say_goodbye_at_exit()
 
 
-def _hand_over(watch: Watch, outbox: Outbox, fault: Fault, frame: FrameType | None) -> None:
+def _outbox(setup: str) -> Outbox:
+    preload("fptrap.children.channel")
+    from fptrap.children.channel import Outbox
+
+    return Outbox(setup)
+
+
+def _hand_over(watch: Watch, outbox: Outbox, fault: Fault) -> None:
     _set_action(watch, "record")
     with contextlib.suppress(OSError):
         action = outbox.action()
@@ -61,6 +74,7 @@ def _hand_over(watch: Watch, outbox: Outbox, fault: Fault, frame: FrameType | No
         if action == "raise":
             _set_action(watch, "raise")
         if show:
+            preload("fptrap.report.text")
             from fptrap.report.text import print_fault
 
             print_fault(fault)
@@ -82,7 +96,7 @@ def _say_goodbye() -> None:
             report.contained = [dataclasses.replace(e, native_stack=()) for e in report.contained]
         if report.contained or report.unwatched or report.notes:
             with contextlib.suppress(OSError):
-                Outbox(setup).send(report)
+                _outbox(setup).send(report)
         if watch.settings.report_dir:
             from fptrap.children import folder
 

@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import _posixsubprocess
 import functools
+import itertools
 import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+from fptrap.imports import preload
 
 _BOOT = os.fsencode(os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot"))
 _PYTHON = r"(?:\S*/)?(?:python|pypy)[\d.]*t?"
@@ -121,14 +124,15 @@ def _extended(given: Mapping[Any, Any] | list[bytes] | None, setup: str) -> Envi
 
 def _inherited() -> list[bytes]:
     """The C library's environment: os.environ lacks what putenv and native code have set."""
+    preload("ctypes")
     import ctypes
-    import itertools
 
     environ: Any = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
     return list(itertools.takewhile(lambda entry: entry is not None, environ)) if environ else []
 
 
 def _exports(env: Environment) -> str:
+    preload("shlex")
     import shlex
 
     names = (b"PYTHONPATH", b"_FPTRAP_PARENT")
