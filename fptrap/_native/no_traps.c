@@ -21,10 +21,22 @@ int fp_thread_state(int thread) { return 0; }
 void fp_signal_thread(int thread, int call) {}
 const char *fp_library_at(uintptr_t address, uintptr_t *bias) { return NULL; }
 
-unsigned fp_pause(void) { return (unsigned)fetestexcept(FE_ALL_EXCEPT); }
+#ifdef _MSC_VER
+#define _Thread_local __declspec(thread)
+#endif
+static _Thread_local int paused;
+
+int fp_is_paused(void) { return paused; }
+
+unsigned fp_pause(void)
+{
+    paused++;
+    return (unsigned)fetestexcept(FE_ALL_EXCEPT);
+}
 
 void fp_resume(unsigned saved)
 {
+    paused--;
     int now = fetestexcept(FE_ALL_EXCEPT);
     if (now & ~(int)saved)
         feclearexcept(now & ~(int)saved);

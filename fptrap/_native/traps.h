@@ -68,6 +68,7 @@ void fp_rearm(void);
 /* Mask all traps, and afterwards put the flags back as they were. These nest. */
 unsigned fp_pause(void);
 void fp_resume(unsigned saved);
+int fp_is_paused(void);
 
 /* Whether this thread has events to take, a budget to renew or libraries to redirect. */
 int fp_needs_attention(void);

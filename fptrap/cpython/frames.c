@@ -10,7 +10,7 @@
 #define PyThreadState_GetUnchecked _PyThreadState_UncheckedGet
 #endif
 
-#if FP_FRAMES_READABLE || FP_USES_TRACING
+#if FP_FRAMES_READABLE || PY_VERSION_HEX < 0x030C0000
 #include <internal/pycore_ceval.h>
 #include <internal/pycore_frame.h>
 #include <internal/pycore_interp.h>
@@ -155,33 +155,3 @@ int fp_code_set_slot(PyObject *code, Py_ssize_t slot, PyObject *value)
 {
     return PyUnstable_Code_SetExtra(code, slot, Py_NewRef(value));
 }
-
-#if FP_USES_TRACING
-
-Py_tracefunc fp_trace_get(PyThreadState *thread) { return thread->c_tracefunc; }
-
-void fp_trace_set(PyThreadState *thread, Py_tracefunc function)
-{
-    thread->c_tracefunc = function;
-    _PyThreadState_UpdateTracingState(thread);
-}
-
-int fp_trace_opcodes(PyFrameObject *frame) { return frame->f_trace_opcodes; }
-
-void fp_trace_set_opcodes(PyFrameObject *frame, int bits) { frame->f_trace_opcodes = (char)bits; }
-
-void fp_trace_innermost_opcodes(PyThreadState *thread)
-{
-    if (INNERMOST(thread) && INNERMOST(thread)->frame_obj)
-        INNERMOST(thread)->frame_obj->f_trace_opcodes |= FP_OPCODES_OURS;
-}
-
-#else
-
-Py_tracefunc fp_trace_get(PyThreadState *thread) { return NULL; }
-void fp_trace_set(PyThreadState *thread, Py_tracefunc function) {}
-int fp_trace_opcodes(PyFrameObject *frame) { return 0; }
-void fp_trace_set_opcodes(PyFrameObject *frame, int bits) {}
-void fp_trace_innermost_opcodes(PyThreadState *thread) {}
-
-#endif

@@ -11,9 +11,6 @@
 #define FP_FRAMES_READABLE 0
 #endif
 
-/* 3.11 has no sys.monitoring, so there the hooks are a C trace function. */
-#define FP_USES_TRACING (PY_VERSION_HEX < 0x030C0000)
-
 /* An instruction that a thread is running. `frame` is for comparing with fp_frame_identity. */
 struct fp_place {
     const void *frame;
@@ -47,16 +44,5 @@ void fp_code_set_exception_table(PyCodeObject *code, PyObject *table);
 Py_ssize_t fp_code_new_slot(freefunc release);
 PyObject *fp_code_get_slot(PyObject *code, Py_ssize_t slot);
 int fp_code_set_slot(PyObject *code, Py_ssize_t slot, PyObject *value);
-
-/* The trace function of 3.11; these do nothing on later versions. The trace object is left alone,
-   so sys.gettrace() does not change. Signal-safe on the thread's own state. */
-Py_tracefunc fp_trace_get(PyThreadState *thread);
-void fp_trace_set(PyThreadState *thread, Py_tracefunc function);
-/* Who asked for a frame's opcode events: a set of these bits. */
-enum { FP_OPCODES_THEIRS = 1, FP_OPCODES_OURS = 2 };
-int fp_trace_opcodes(PyFrameObject *frame);
-void fp_trace_set_opcodes(PyFrameObject *frame, int bits);
-/* Signal-safe. Ask for opcode events of the innermost frame, if that needs no allocation. */
-void fp_trace_innermost_opcodes(PyThreadState *thread);
 
 #endif

@@ -131,6 +131,8 @@ void fp_resume(unsigned saved)
         fp_apply();
 }
 
+int fp_is_paused(void) { return fp_thread.paused; }
+
 int fp_refresh(void)
 {
     if (atomic_exchange(&fp_process.libraries_changed, 0)) {

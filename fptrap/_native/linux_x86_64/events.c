@@ -57,7 +57,10 @@ void fp_publish(struct fp_event *event)
 static int requested_call(void *unused)
 {
     call_requested = 0;
-    return fp_process.wakers.soon(NULL);
+    for (int slot = 0; slot < used; slot++)
+        if (states[slot] == READY)
+            return fp_process.wakers.soon(NULL);
+    return 0;
 }
 
 void fp_wake(int may_hold_operands)
@@ -89,7 +92,7 @@ static int take(struct fp_event *into, int from_worker)
     int oldest = -1;
     for (int slot = 0; slot < used; slot++) {
         struct fp_event *event = &pool[slot];
-        if (states[slot] != READY || !event->frame != from_worker)
+        if (states[slot] != READY || (event->frame == NULL) != from_worker)
             continue;
         if ((from_worker || event->thread == fp_tid())
             && (oldest < 0 || event->serial < pool[oldest].serial))

@@ -1,0 +1,242 @@
+"""The floating-point environment, and the door to the signal handler."""
+
+from collections import deque
+
+from . import kinds
+
+
+cdef extern from "<fenv.h>":
+    int C_INVALID "FE_INVALID", C_DIVBYZERO "FE_DIVBYZERO", C_OVERFLOW "FE_OVERFLOW"
+    int C_UNDERFLOW "FE_UNDERFLOW", C_INEXACT "FE_INEXACT", C_ALL_EXCEPT "FE_ALL_EXCEPT"
+    int c_feclearexcept "feclearexcept"(int)
+    int c_fetestexcept "fetestexcept"(int)
+    int c_feraiseexcept "feraiseexcept"(int)
+
+
+cdef extern from "fptrap/_native/traps.h":
+    const char *fp_unsupported()
+    bint fp_install(const fp_wakers *wakers, bint may_step)
+    void fp_watch(bint open, int kinds, bint strict)
+    void fp_watch_here(int kinds)
+    int fp_armed_here()
+    bint fp_disarmed_here()
+    void fp_rearm()
+    unsigned fp_pause()
+    void fp_resume(unsigned saved)
+    bint fp_is_paused()
+    bint fp_needs_attention()
+    bint fp_take_own(fp_event *event)
+    bint fp_take_from_worker(fp_event *event)
+    uint64_t fp_see_workers(bint returning_from_call)
+    int fp_lost_events()
+    bint fp_refresh()
+    int fp_thread_state(int thread)
+    void fp_signal_thread(int thread, int call)
+    const char *fp_library_at(uintptr_t address, uintptr_t *bias)
+
+
+cdef extern from "Python.h":
+    str PyUnicode_DecodeFSDefault(const char *path)
+
+
+FE_INVALID = C_INVALID
+FE_DIVBYZERO = C_DIVBYZERO
+FE_OVERFLOW = C_OVERFLOW
+FE_UNDERFLOW = C_UNDERFLOW
+FE_INEXACT = C_INEXACT
+FE_ALL_EXCEPT = C_ALL_EXCEPT
+
+#: An Inf comes before the NaN that is made from it.
+BITS = {
+    kinds.DIVBYZERO: FE_DIVBYZERO,
+    kinds.OVERFLOW: FE_OVERFLOW,
+    kinds.INVALID: FE_INVALID,
+    kinds.UNDERFLOW: FE_UNDERFLOW,
+    kinds.INEXACT: FE_INEXACT,
+}
+
+
+def feclearexcept(int flags):
+    return c_feclearexcept(flags)
+
+
+def fetestexcept(int flags):
+    return c_fetestexcept(flags)
+
+
+def feraiseexcept(int flags):
+    return c_feraiseexcept(flags)
+
+
+cdef class Event:
+    """A sensor's "look now": something of one kind happened within one Python instruction.
+
+    An integration that saw a birth for itself passes the bad `value`, and `facts` for the Fault.
+    """
+
+    def __init__(self, str kind, value=None, dict facts=None, Cause cause=VALUE):
+        self.kind = kind
+        self.cause = cause
+        self.value = value
+        self.facts = facts
+
+    @property
+    def unfinished(self):
+        """Whether the rest of the call ran with this kind masked, so a birth may have gone by."""
+        return bool(self.raw.unfinished)
+
+    @property
+    def in_worker(self):
+        return self.raw.depth > 0 and self.raw.frame == NULL
+
+    @property
+    def addresses(self):
+        """The native stack as (library or None, offset), innermost first."""
+        cdef uintptr_t bias
+        cdef const char *library
+        cdef list found = []
+        for address in self.raw.addresses[:self.raw.depth]:
+            library = fp_library_at(address, &bias)
+            if not library:
+                found.append((None, address))
+            else:
+                found.append((PyUnicode_DecodeFSDefault(library) or EXECUTABLE, address - bias))
+        return found
+
+    @property
+    def operation(self):
+        """The fields of struct fp_operation, or None."""
+        cdef fp_operation *raw = &self.raw.operation
+        if not raw.decoded:
+            return None
+        return {
+            "vex": raw.vex, "map": raw.map, "opcode": raw.opcode, "prefix": raw.prefix,
+            "wide": raw.wide, "broadcast": raw.broadcast, "signed": raw.is_signed,
+            "size": raw.bytes, "lanes": raw.lanes,
+            "reg": raw.reg[:64], "vvvv": raw.vvvv[:64], "rm": raw.rm[:64] if raw.has_rm else None,
+        }
+
+
+cdef str EXECUTABLE = None
+
+
+cdef list flag_events(int flags):
+    return [Event(kind, cause=FLAG) for kind, bit in (<dict>BITS).items() if flags & <int>bit]
+
+
+cdef int add_events(list events, fp_event *raw) except -1:
+    cdef Event event
+    made = flag_events(raw.kinds) if raw.kinds else [Event(kinds.INTDIV)]
+    for event in made:
+        event.raw = raw[0]
+        event.cause = <Cause>raw.cause
+    events += made
+    return 0
+
+
+cdef list own_events():
+    cdef fp_event raw
+    cdef list events = []
+    while fp_take_own(&raw):
+        add_events(events, &raw)
+    return events
+
+
+cdef object from_workers = deque(maxlen=256)
+
+
+cdef list worker_events(bint returning_from_call):
+    """The events of threads without Python frames that this thread has not seen yet."""
+    cdef fp_event raw
+    cdef list events = []
+    cdef uint64_t seen = fp_see_workers(returning_from_call)
+    while fp_take_from_worker(&raw):
+        add_events(events, &raw)
+        fp_signal_thread(raw.thread, -1)
+    from_workers.extend(events)
+    events = []
+    for event in reversed(from_workers):
+        if (<Event>event).raw.serial <= seen:
+            break
+        if not (<Event>event).claimed:
+            events.insert(0, event)
+    return events
+
+
+def drain_workers():
+    """Take the workers' events that no call has claimed, because their call is not over."""
+    return worker_events(True)
+
+
+cdef int sweep_flags(int watched) noexcept:
+    cdef int flags = c_fetestexcept(watched)
+    if flags:
+        c_feclearexcept(flags)
+    return flags
+
+
+cdef bint install(const fp_wakers *wakers, bint may_step) noexcept:
+    global EXECUTABLE
+    import os
+
+    EXECUTABLE = os.path.realpath("/proc/self/exe")
+    return fp_install(wakers, may_step)
+
+
+cdef bint needs_attention() noexcept:
+    return fp_needs_attention()
+
+
+cdef void rearm() noexcept:
+    fp_rearm()
+
+
+cpdef bint is_paused() noexcept:
+    return fp_is_paused()
+
+
+cpdef unsigned pause() noexcept:
+    """Hide this thread's arithmetic from the sensors and from the program, until resume()."""
+    return fp_pause()
+
+
+cpdef void resume(unsigned saved) noexcept:
+    fp_resume(saved)
+
+
+def unsupported():
+    """Why this build cannot trap, or None."""
+    cdef const char *reason = fp_unsupported()
+    return reason.decode() if reason else None
+
+
+def watch(bint is_open, int watched, bint strict):
+    fp_watch(is_open, watched, strict)
+
+
+def watch_here(int watched):
+    fp_watch_here(watched)
+
+
+def armed_here():
+    return fp_armed_here()
+
+
+def disarmed_here():
+    return fp_disarmed_here()
+
+
+def lost_events():
+    return fp_lost_events()
+
+
+def refresh():
+    return fp_refresh()
+
+
+def thread_state(int thread):
+    return fp_thread_state(thread)
+
+
+def signal_thread(int thread, int call):
+    fp_signal_thread(thread, call)

@@ -1,0 +1,1 @@
+"""Everything that differs between versions of CPython: frames, bytecode and hooks."""

@@ -1,0 +1,56 @@
+cpdef enum Role:
+    OTHER
+    CALL
+    OPERATOR
+    COMPARISON
+    # Pushes an item, an attribute or the next value of an iterator.
+    FETCH
+    # Writes into its operands, and leaves no result.
+    STORE
+
+
+# One for each two-byte code unit. Prefixes and inline caches have only `head`.
+cdef struct Instruction:
+    int head
+    # Where the instruction and its prefixes begin, and where the next one's do (or -1).
+    int first
+    int next
+    # The head of the instruction that falls through to this one, or -1.
+    int previous
+    int argument
+    # The height of the value stack before it runs; -1 if unknown.
+    int depth
+    int operands
+    # The height below its operands.
+    int base
+    unsigned char opcode
+    unsigned char role
+    bint pushes
+    bint jumps
+    # Whether it may do arithmetic, so that flags have to be polled after it.
+    bint computes
+    # For the hooks: switched off here, and how many idle events to sit out before that.
+    bint disabled
+    int credit
+
+
+cdef class CodeMap:
+    cdef Instruction *units
+    cdef int size
+    # For the hooks.
+    cdef int events, waiters, credit
+    cdef bint any_disabled, needs_renewal
+    # For the judge.
+    cdef public int origin, origin_version
+    cdef readonly bint ours
+    cdef readonly dict memo
+
+    cdef int analyse(self, code) except -1
+    cdef int decode(self, const unsigned char *raw) except -1
+    cdef bint spread_depth(self, int unit, int depth, int most) noexcept
+    cdef Instruction *at(self, int offset) noexcept
+    cdef list operands(self, frame, int offset)
+
+
+cpdef CodeMap code_map(code)
+cdef CodeMap frame_map(frame)

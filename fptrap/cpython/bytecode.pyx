@@ -1,0 +1,282 @@
+"""What each instruction does to the value stack, so that operands and results can be read.
+
+No Python code runs here, because a map may be needed from within the signal handler.
+"""
+
+import opcode
+import os
+
+from cpython.mem cimport PyMem_RawCalloc, PyMem_RawFree
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_DECREF, Py_XDECREF
+
+from .frames cimport (
+    FP_FRAMES_READABLE,
+    PyFrame_GetCode,
+    PyFrameObject,
+    fp_code_get_slot,
+    fp_code_new_slot,
+    fp_code_set_slot,
+    fp_frame_slot,
+    fp_frame_variable,
+)
+
+
+cdef extern from "Python.h":
+    int PyCompile_OpcodeStackEffectWithJump(int opcode, int argument, int jump)
+
+
+cdef enum Trait:
+    JUMPS = 1
+    BACKWARD = 2
+    ENDS = 4
+    PREFIX = 8
+
+cdef unsigned char roles[256]
+cdef unsigned char traits[256]
+cdef unsigned char stored_operands[256]
+
+for name, number in opcode.opmap.items():
+    if number > 255 or name.startswith("INSTRUMENTED_"):
+        continue
+    if name in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"):
+        roles[number] = CALL
+    elif name in ("BINARY_OP", "UNARY_NEGATIVE"):
+        roles[number] = OPERATOR
+    elif name in ("COMPARE_OP", "CONTAINS_OP"):
+        roles[number] = COMPARISON
+    elif name in ("BINARY_SUBSCR", "BINARY_SLICE", "LOAD_ATTR", "FOR_ITER"):
+        roles[number] = FETCH
+    elif name in ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE"):
+        roles[number] = STORE
+        stored_operands[number] = {"STORE_ATTR": 2, "STORE_SUBSCR": 3, "STORE_SLICE": 4}[name]
+    if number in opcode.hasjrel and name != "END_ASYNC_FOR":
+        traits[number] |= JUMPS | (BACKWARD if "BACKWARD" in name else 0)
+    if name in ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD",
+                "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"):
+        traits[number] |= ENDS
+    # 3.11 may make the whole call in PRECALL, so the two count as one instruction.
+    if name in ("EXTENDED_ARG", "PRECALL"):
+        traits[number] |= PREFIX
+
+cdef int PRECALL = opcode.opmap.get("PRECALL", -1)
+cdef int PLAIN_CALL = opcode.opmap["CALL"]
+cdef int STARRED_CALL = opcode.opmap["CALL_FUNCTION_EX"]
+cdef int BINARY_OP = opcode.opmap["BINARY_OP"]
+cdef int LOAD_ATTR = opcode.opmap["LOAD_ATTR"]
+cdef int FOR_ITER = opcode.opmap["FOR_ITER"]
+cdef int RETURN_GENERATOR = opcode.opmap["RETURN_GENERATOR"]
+
+#: The symbol of each argument of BINARY_OP.
+SYMBOLS = [symbol for _, symbol in opcode._nb_ops]
+cdef int SUBSCRIPT = SYMBOLS.index("[]") if "[]" in SYMBOLS else -1
+
+cdef str OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+cdef void release(void *code_map) noexcept:
+    Py_XDECREF(<PyObject *>code_map)
+
+
+cdef Py_ssize_t slot = fp_code_new_slot(release)
+
+
+cpdef CodeMap code_map(code):
+    """The map of a code object, which lives as long as that does."""
+    cdef PyObject *known = fp_code_get_slot(<PyObject *>code, slot)
+    if known:
+        return <CodeMap>known
+    cdef CodeMap made = CodeMap.__new__(CodeMap)
+    made.analyse(code)
+    fp_code_set_slot(<PyObject *>code, slot, made)
+    return made
+
+
+cdef CodeMap frame_map(frame):
+    # Reading frame.f_code would run audit hooks, which are Python code.
+    code = <object>PyFrame_GetCode(<PyFrameObject *>frame)
+    Py_DECREF(code)
+    return code_map(code)
+
+
+def exception_table(code):
+    """The entries (start, end, handler, depth, pushes_offset), counted in code units."""
+    cdef list numbers = []
+    cdef long number = 0
+    for byte in <bytes>code.co_exceptiontable:
+        number = number << 6 | byte & 63
+        if not byte & 64:
+            numbers.append(number)
+            number = 0
+    return [
+        (start, start + size, handler, depth >> 1, depth & 1)
+        for start, size, handler, depth in zip(*[iter(numbers)] * 4)
+    ]
+
+
+def variable(frame, str name, default=None):
+    """A local or closure variable of a function's frame."""
+    cdef PyObject *found = fp_frame_variable(<PyFrameObject *>frame, name)
+    if not found:
+        return default
+    value = <object>found
+    Py_DECREF(value)
+    return value
+
+
+def held_by_blocks(frame):
+    """What the open `with` and `for` blocks of a running frame keep on its value stack."""
+    cdef PyObject *value
+    cdef int unit = frame.f_lasti // 2
+    cdef list values = []
+    for start, end, _, depth, _ in exception_table(frame.f_code):
+        for index in range(depth if start <= unit < end else 0):
+            value = fp_frame_slot(<PyFrameObject *>frame, index)
+            if value:
+                values.append(<object>value)
+    return values
+
+
+cdef int stack_effect(Instruction *instruction, bint jump) noexcept:
+    if instruction.opcode == RETURN_GENERATOR:
+        return 1  # The value sent in, which 3.11 and 3.12 leave out.
+    if instruction.opcode == PLAIN_CALL:
+        return -1 - instruction.argument
+    return PyCompile_OpcodeStackEffectWithJump(instruction.opcode, instruction.argument, jump)
+
+
+cdef class CodeMap:
+    """The instructions of one code object. Offsets are in bytes, as in f_lasti."""
+
+    def __dealloc__(self):
+        PyMem_RawFree(self.units)
+
+    cdef int analyse(self, code) except -1:
+        cdef bytes raw = code.co_code
+        cdef int unit
+        self.memo = {}
+        self.ours = (<str>code.co_filename).startswith(OUR_FOLDER)
+        self.size = len(raw) // 2
+        self.units = <Instruction *>PyMem_RawCalloc(self.size + 1, sizeof(Instruction))
+        if not self.units:
+            raise MemoryError
+        self.decode(raw)
+
+        cdef int most = code.co_stacksize + 1
+        cdef bint sound = self.spread_depth(0, 0, most)
+        for _, _, handler, depth, pushes_offset in exception_table(code):
+            sound = sound and self.spread_depth(handler, depth + pushes_offset + 1, most)
+        # Hand-made bytecode is never read by guesswork.
+        for unit in range(0 if sound else self.size):
+            self.units[unit].depth = -1
+        return 0
+
+    cdef int decode(self, const unsigned char *raw) except -1:
+        cdef Instruction *instruction
+        cdef int first = 0, unit = 0, end, argument = 0, previous = -1, effect, covered
+        while unit < self.size:
+            argument = argument << 8 | raw[2 * unit + 1]
+            end = unit + 1
+            while end < self.size and raw[2 * end] == 0:
+                end += 1
+            if traits[raw[2 * unit]] & PREFIX:
+                argument = 0 if raw[2 * unit] == PRECALL else argument
+                unit = end
+                continue
+            for covered in range(first, end):
+                self.units[covered].head = unit
+            instruction = &self.units[unit]
+            instruction.opcode = raw[2 * unit]
+            instruction.argument = argument
+            instruction.first = first
+            instruction.previous = previous
+            instruction.depth = -1
+            instruction.next = end if end < self.size else -1
+            instruction.role = roles[instruction.opcode]
+            if instruction.opcode == BINARY_OP and argument == SUBSCRIPT:
+                instruction.role = FETCH
+            effect = stack_effect(instruction, False)
+            if instruction.role == STORE:
+                instruction.operands = stored_operands[instruction.opcode]
+            elif instruction.opcode == LOAD_ATTR and effect:
+                instruction.role = OTHER  # It only looks up a method.
+            elif instruction.role != OTHER:
+                instruction.pushes = True
+                instruction.operands = 1 if instruction.opcode == FOR_ITER else 1 - effect
+            instruction.jumps = traits[instruction.opcode] & JUMPS != 0
+            instruction.computes = instruction.role != OTHER and instruction.opcode != LOAD_ATTR
+            previous = -1 if traits[instruction.opcode] & ENDS else unit
+            first = unit = end
+            argument = 0
+        return 0
+
+    cdef bint spread_depth(self, int unit, int depth, int most) noexcept:
+        """Fill in the depths reachable from a unit. Returns whether they are consistent."""
+        cdef Instruction *instruction
+        cdef int trait, end, target
+        cdef list pending = [(unit, depth)]
+        while pending:
+            unit, depth = pending.pop()
+            while True:
+                if not (0 <= unit < self.size and 0 <= depth <= most):
+                    return False
+                instruction = &self.units[self.units[unit].head]
+                if instruction.depth >= 0:
+                    if instruction.depth != depth:
+                        return False
+                    break
+                instruction.depth = depth
+                instruction.base = depth - instruction.operands
+                trait = traits[instruction.opcode]
+                end = instruction.next if instruction.next >= 0 else self.size
+                if trait & JUMPS:
+                    target = end + (-1 if trait & BACKWARD else 1) * instruction.argument
+                    pending.append((target, depth + stack_effect(instruction, True)))
+                if trait & ENDS:
+                    break
+                unit, depth = end, depth + stack_effect(instruction, False)
+        return True
+
+    cdef Instruction *at(self, int offset) noexcept:
+        return &self.units[self.units[min(max(offset, 0) >> 1, self.size - 1)].head]
+
+    cdef list operands(self, frame, int offset):
+        """The operands of the instruction that a frame is about to run or is inside of, if known.
+
+        For a call, the callee comes first, then `self` and the arguments.
+        """
+        cdef Instruction *instruction = self.at(offset)
+        cdef PyObject *value
+        cdef int index
+        # A starred call may have replaced its argument list by a tuple, and freed it.
+        if not FP_FRAMES_READABLE or instruction.opcode == STARRED_CALL:
+            return None
+        if instruction.role == OTHER or instruction.depth < instruction.operands:
+            return None
+        cdef list values = []
+        for index in range(instruction.base, instruction.depth):
+            value = fp_frame_slot(<PyFrameObject *>frame, index)
+            # A float is copied: compiled code may have its reference count in a register.
+            if value and type(<object>value) is float:
+                values.append(<double><object>value)
+            elif value:
+                values.append(<object>value)
+        return values
+
+    def head(self, int offset):
+        """The offset of the instruction that a prefix or a cache entry belongs to."""
+        return 2 * self.at(offset).head
+
+    def role(self, int offset):
+        return self.at(offset).role
+
+    def symbol(self, int offset):
+        """The binary operator at an offset, such as "/="; None for any other instruction."""
+        cdef Instruction *instruction = self.at(offset)
+        return SYMBOLS[instruction.argument] if instruction.opcode == BINARY_OP else None
+
+    def depths(self, int offset):
+        """The stack's height below an instruction's operands, before it, and after it."""
+        cdef Instruction *instruction = self.at(offset)
+        cdef int depth = instruction.depth
+        return instruction.base, depth, depth + stack_effect(instruction, False)

@@ -1,0 +1,358 @@
+"""Getting a call at a frame's next instruction: by sys.monitoring, or on 3.11 by tracing.
+
+Switching a hook on or off costs far more than an idle event. So a hook stays on until it has used
+up a credit of idle events, and then takes itself off. The `expect_` functions run no Python code.
+"""
+
+import sys
+
+from cpython.exc cimport PyErr_SetObject
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_DECREF, Py_INCREF
+
+from .bytecode cimport CodeMap, Instruction, code_map, frame_map
+from .frames cimport (
+    PyEval_GetFrame,
+    PyFrame_GetCode,
+    PyFrame_GetLasti,
+    PyFrameObject,
+    PyInterpreterState_Get,
+    PyInterpreterState_ThreadHead,
+    PyThreadState_Get,
+    PyThreadState_GetFrame,
+    PyThreadState_Next,
+)
+
+
+cdef extern from "Python.h":
+    int PyTrace_CALL, PyTrace_EXCEPTION, PyTrace_RETURN, PyTrace_OPCODE
+    int METH_FASTCALL
+    ctypedef struct PyMethodDef:
+        const char *ml_name
+        void *ml_meth
+        int ml_flags
+    object PyCFunction_New(PyMethodDef *definition, PyObject *self)
+
+
+cdef extern from "fptrap/cpython/tracing.h":
+    bint FP_USES_TRACING
+    void fp_trace_init(
+        int (*hook)(PyFrameObject *, int, PyObject *) noexcept, int (*displaced)(void *) noexcept
+    )
+    void fp_trace_notice_others()
+    void fp_trace_thread(PyThreadState *thread)
+    void fp_untrace_thread(PyThreadState *thread)
+    void fp_trace_opcodes(PyFrameObject *frame, bint wanted)
+    void fp_trace_own_thread()
+
+
+cdef enum:
+    CODE_CREDIT = 1000
+    GLOBAL_CREDIT = 50000
+    # On 3.11, how many events pass between two looks at whether a thread still needs tracing.
+    TRACING_CREDIT = 200
+
+
+cdef class Listener:
+    cdef object instruction(self, frame, CodeMap mapped, int offset):
+        pass
+
+    cdef object started(self, frame):
+        pass
+
+    cdef object raised(self, frame, error):
+        pass
+
+    cdef object left(self, frame, value, bint unwinding):
+        pass
+
+    cdef bint polls(self, frame, CodeMap mapped) except -1:
+        return False
+
+    cdef bint polls_at(self, CodeMap mapped, int offset) noexcept:
+        return False
+
+    cdef bint waits_for(self, frame) except -1:
+        return False
+
+    cdef bint is_idle(self) noexcept:
+        return True
+
+
+cdef Listener listener = Listener()
+cdef bint polling = False
+cdef int global_credit = 0
+
+
+cdef int listen(Listener new_listener) except -1:
+    global listener
+    if FP_USES_TRACING:
+        fp_trace_init(on_trace, on_displaced)
+    else:
+        claim_tool()
+    listener = new_listener
+    return 0
+
+
+cdef int expect_instruction(frame, CodeMap mapped, int offset) except -1:
+    """Have the instruction at `offset` reported, or for -1 whichever runs next."""
+    cdef Instruction *instruction
+    if FP_USES_TRACING:
+        fp_trace_opcodes(<PyFrameObject *>frame, True)
+        fp_trace_thread(PyThreadState_Get())
+        return 0
+    if offset < 0:
+        mapped.credit = CODE_CREDIT
+        monitor(frame, mapped, INSTRUCTIONS, mapped.any_disabled)
+    else:
+        instruction = mapped.at(offset)
+        instruction.credit = CODE_CREDIT
+        monitor(frame, mapped, INSTRUCTIONS, instruction.disabled)
+    return monitor_globally(True)
+
+
+cdef int expect_leaving(frame, CodeMap mapped) except -1:
+    if FP_USES_TRACING:
+        fp_trace_thread(PyThreadState_Get())
+        return 0
+    mapped.credit = CODE_CREDIT
+    monitor(frame, mapped, EXITS, False)
+    return monitor_globally(True)
+
+
+cdef int expect_in_all_threads() except -1:
+    """To be called after expecting something of another thread's frame."""
+    cdef PyThreadState *thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get())
+    while thread:
+        fp_trace_thread(thread)
+        thread = PyThreadState_Next(thread)
+    return 0
+
+
+cdef void expect_without_gil() noexcept:
+    fp_trace_own_thread()
+
+
+cdef list innermost_frames():
+    cdef list frames = []
+    cdef PyFrameObject *frame
+    cdef PyThreadState *thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get())
+    while thread:
+        frame = PyThreadState_GetFrame(thread)
+        if frame:
+            frames.append(<object>frame)
+            Py_DECREF(<object>frame)
+        thread = PyThreadState_Next(thread)
+    return frames
+
+
+cdef int set_polling(bint wanted) except -1:
+    """Keep the hooks on in each frame that the listener polls, present and future."""
+    global polling
+    polling = wanted
+    if not wanted:
+        return 0
+    for frame in innermost_frames():
+        while frame is not None:
+            poll(frame, frame_map(frame))
+            frame = frame.f_back
+    if FP_USES_TRACING:
+        fp_trace_notice_others()
+        return expect_in_all_threads()
+    return monitor_globally(True)
+
+
+cdef int poll(frame, CodeMap mapped) except -1:
+    if not listener.polls(frame, mapped):
+        return 0
+    if FP_USES_TRACING:
+        fp_trace_opcodes(<PyFrameObject *>frame, True)
+        return 0
+    return monitor(frame, mapped, INSTRUCTIONS, mapped.needs_renewal)
+
+
+cdef int rest() except -1:
+    """Take off now what would slow down the code after a block."""
+    if FP_USES_TRACING:
+        fp_untrace_thread(PyThreadState_Get())
+        return 0
+    return monitor_globally(False)
+
+
+cdef int fail_with(error) noexcept:
+    if error is None:
+        return 0
+    PyErr_SetObject(type(error), error)
+    return -1
+
+
+# 3.11
+
+cdef int on_trace(PyFrameObject *raw_frame, int what, PyObject *argument) noexcept:
+    frame = <object>raw_frame
+    cdef CodeMap mapped = frame_map(frame)
+    if what == PyTrace_OPCODE:
+        error = listener.instruction(frame, mapped, PyFrame_GetLasti(raw_frame))
+        if not polling and not listener.waits_for(frame):
+            fp_trace_opcodes(raw_frame, False)
+    elif what == PyTrace_CALL:
+        error = listener.started(frame)
+        if polling:
+            poll(frame, mapped)
+    elif what == PyTrace_EXCEPTION:
+        error = listener.raised(frame, (<tuple>argument)[1])
+    else:
+        error = listener.left(frame, <object>argument if argument else None, not argument)
+        fp_trace_opcodes(raw_frame, False)
+    if not polling and not thread_needs_tracing(frame):
+        fp_untrace_thread(PyThreadState_Get())
+    return fail_with(error)
+
+
+cdef bint thread_needs_tracing(frame) except -1:
+    global global_credit
+    if listener.is_idle():
+        return False
+    global_credit += 1
+    if global_credit < TRACING_CREDIT:
+        return True
+    global_credit = 0
+    while frame is not None and not listener.waits_for(frame):
+        frame = frame.f_back
+    return frame is not None
+
+
+cdef int on_displaced(void *unused) noexcept:
+    if polling:
+        set_polling(True)
+    return 0
+
+
+# 3.12 and later
+
+cdef object monitoring = getattr(sys, "monitoring", None)
+cdef object tool, DISABLE
+cdef int INSTRUCTIONS, EXITS, GLOBAL_EVENTS
+cdef PyMethodDef callbacks[5]
+
+
+cdef int claim_tool() except -1:
+    global tool, DISABLE, INSTRUCTIONS, EXITS, GLOBAL_EVENTS
+    # The other ids are set aside for debuggers, coverage, profilers and optimizers.
+    free = [number for number in (4, 3, 5, 2) if monitoring.get_tool(number) is None]
+    if not free:
+        raise RuntimeError("other tools have taken all of sys.monitoring")
+    tool, DISABLE, events = free[0], monitoring.DISABLE, monitoring.events
+    monitoring.use_tool_id(tool, "fptrap")
+    INSTRUCTIONS = events.INSTRUCTION
+    EXITS = events.PY_RETURN | events.PY_YIELD
+    GLOBAL_EVENTS = events.PY_START | events.PY_RESUME | events.RAISE | events.PY_UNWIND
+    register(0, <void *>on_instruction, [events.INSTRUCTION])
+    register(1, <void *>on_start, [events.PY_START, events.PY_RESUME])
+    register(2, <void *>on_raise, [events.RAISE])
+    register(3, <void *>on_exit, [events.PY_RETURN, events.PY_YIELD])
+    register(4, <void *>on_unwind, [events.PY_UNWIND])
+    return 0
+
+
+cdef int register(int index, void *function, list events) except -1:
+    # A `def` function would add its own line to the traceback of each exception that it raises.
+    callbacks[index].ml_name = "fptrap"
+    callbacks[index].ml_meth = function
+    callbacks[index].ml_flags = METH_FASTCALL
+    for event in events:
+        monitoring.register_callback(tool, event, PyCFunction_New(&callbacks[index], NULL))
+    return 0
+
+
+cdef int monitor(frame, CodeMap mapped, int events, bint renew) except -1:
+    cdef int unit
+    if mapped.events & events == events and not renew:
+        return 0
+    code = <object>PyFrame_GetCode(<PyFrameObject *>frame)
+    Py_DECREF(code)
+    if renew:
+        # Off and on again brings back the disabled instructions, for this tool and code alone.
+        monitoring.set_local_events(tool, code, mapped.events & ~INSTRUCTIONS)
+        for unit in range(mapped.size):
+            mapped.units[unit].disabled = False
+        mapped.any_disabled = mapped.needs_renewal = False
+    mapped.events |= events
+    monitoring.set_local_events(tool, code, mapped.events)
+    return 0
+
+
+cdef int monitor_globally(bint wanted) except -1:
+    global global_credit
+    if wanted != (global_credit > 0):
+        monitoring.set_events(tool, GLOBAL_EVENTS if wanted else 0)
+    global_credit = GLOBAL_CREDIT if wanted else 0
+    return 0
+
+
+cdef PyObject *answer(error, value) noexcept:
+    if fail_with(error):
+        return NULL
+    Py_INCREF(value)
+    return <PyObject *>value
+
+
+cdef PyObject *answer_globally(error) noexcept:
+    global global_credit
+    if not polling and listener.is_idle():
+        if global_credit > 1:
+            global_credit -= 1
+        else:
+            monitor_globally(False)
+    return answer(error, None)
+
+
+cdef PyObject *on_instruction(PyObject *_, PyObject **arguments, Py_ssize_t count) noexcept:
+    cdef CodeMap mapped = code_map(<object>arguments[0])
+    cdef int offset = <object>arguments[1]
+    cdef Instruction *instruction = mapped.at(offset)
+    error = listener.instruction(<object>PyEval_GetFrame(), mapped, offset)
+    if error is not None or listener.polls_at(mapped, offset):
+        return answer(error, None)
+    if mapped.waiters:
+        return answer(None, None)
+    if instruction.credit > 0:
+        instruction.credit -= 1
+    elif mapped.credit > 0:
+        mapped.credit -= 1
+    else:
+        instruction.disabled = mapped.any_disabled = True
+        mapped.needs_renewal |= not polling
+        return answer(None, DISABLE)
+    return answer(None, None)
+
+
+cdef PyObject *on_start(PyObject *_, PyObject **arguments, Py_ssize_t count) noexcept:
+    frame = <object>PyEval_GetFrame()
+    error = listener.started(frame)
+    if polling:
+        poll(frame, code_map(<object>arguments[0]))
+    return answer_globally(error)
+
+
+cdef PyObject *on_raise(PyObject *_, PyObject **arguments, Py_ssize_t count) noexcept:
+    cdef PyFrameObject *frame = PyEval_GetFrame()
+    return answer_globally(listener.raised(<object>frame, <object>arguments[2]) if frame else None)
+
+
+cdef PyObject *on_unwind(PyObject *_, PyObject **arguments, Py_ssize_t count) noexcept:
+    cdef PyFrameObject *frame = PyEval_GetFrame()
+    return answer_globally(
+        listener.left(<object>frame, <object>arguments[2], True) if frame else None
+    )
+
+
+cdef PyObject *on_exit(PyObject *_, PyObject **arguments, Py_ssize_t count) noexcept:
+    cdef CodeMap mapped = code_map(<object>arguments[0])
+    error = listener.left(<object>PyEval_GetFrame(), <object>arguments[2], False)
+    if not mapped.waiters:
+        mapped.credit -= 1
+        if mapped.credit < 0:
+            mapped.events &= ~EXITS
+            monitoring.set_local_events(tool, <object>arguments[0], mapped.events)
+    return answer(error, None)
