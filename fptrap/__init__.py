@@ -1,1 +1,67 @@
-"""Find the line where a NaN, an Inf or a SIGFPE was born."""
+"""Find the line where a NaN, an Inf or a SIGFPE was born.
+
+    with fptrap.enabled():
+        y = a / b  # raises fptrap.FloatingPointFault
+
+Importing this changes nothing in the process, and each name is loaded when it is first used.
+"""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from fptrap import fenv as fenv
+    from fptrap._fenv import FE_ALL_EXCEPT as FE_ALL_EXCEPT
+    from fptrap._fenv import FE_DIVBYZERO as FE_DIVBYZERO
+    from fptrap._fenv import FE_INEXACT as FE_INEXACT
+    from fptrap._fenv import FE_INVALID as FE_INVALID
+    from fptrap._fenv import FE_OVERFLOW as FE_OVERFLOW
+    from fptrap._fenv import FE_UNDERFLOW as FE_UNDERFLOW
+    from fptrap.errors import BackendError as BackendError
+    from fptrap.errors import FloatingPointFault as FloatingPointFault
+    from fptrap.fault import Fault as Fault
+    from fptrap.settings import SettingsError as SettingsError
+    from fptrap.watch import Watch as Watch
+    from fptrap.watch import disable as disable
+    from fptrap.watch import disabled as disabled
+    from fptrap.watch import enable as enable
+    from fptrap.watch import enabled as enabled
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "FE_ALL_EXCEPT": "_fenv",
+    "FE_DIVBYZERO": "_fenv",
+    "FE_INEXACT": "_fenv",
+    "FE_INVALID": "_fenv",
+    "FE_OVERFLOW": "_fenv",
+    "FE_UNDERFLOW": "_fenv",
+    "BackendError": "errors",
+    "FloatingPointFault": "errors",
+    "Fault": "fault",
+    "SettingsError": "settings",
+    "Watch": "watch",
+    "disable": "watch",
+    "disabled": "watch",
+    "enable": "watch",
+    "enabled": "watch",
+}
+__all__ = [*_HOMES, "fenv"]
+_HOMES |= dict.fromkeys(
+    ("load_ipython_extension", "unload_ipython_extension"), "integrations.ipython"
+)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        from fptrap.imports import preload
+
+        if name != "fenv" and name not in _HOMES:
+            raise AttributeError(f"module 'fptrap' has no attribute {name!r}")
+        home = f"fptrap.{_HOMES.get(name, name)}"
+        preload(home)
+        module = __import__(home, fromlist=["_"])
+        value = globals()[name] = module if name == "fenv" else getattr(module, name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,4 +1,4 @@
-# cython: cdivision=True
+# cython: cdivision=True, infer_types=True
 """A read-only view of floating-point data, and the search for bad elements in it.
 
 Elements are tested by their bits, which raises no exception and vectorises with any compiler.
@@ -219,6 +219,11 @@ cdef class Array:
             array.layout.shape[axis], array.layout.strides[axis] = shape[axis], strides[axis]
         return array
 
+    def standing_for(self, owner):
+        """Make this view of a private copy count as that of the value which was copied."""
+        self.owner = owner  # The buffer keeps the copy alive.
+        return self
+
     @property
     def shape(self):
         return tuple([self.layout.shape[axis] for axis in range(self.layout.axes)])
@@ -398,6 +403,7 @@ cdef class Array:
         cdef Py_ssize_t[SIGNED_NAN + 1] counts
         cdef Layout line
         self.census(self.layout, -1, counts)
+        cdef Py_ssize_t nans, infs, bad
         nans, infs = counts[NAN], counts[INF]
         bad = (nans if bits & NAN else 0) + (infs if bits & INF else 0)
         first = self.first_birth((), bits) if self.layout.axes else None

@@ -44,10 +44,12 @@ cdef class Event:
     cdef public bint claimed
 
 
+cpdef int fetestexcept(int flags) noexcept
 cdef list flag_events(int flags)
 cdef list own_events()
 cdef list worker_events(bint returning_from_call)
 cdef int sweep_flags(int kinds) noexcept
+cdef void restore_flags(int flags) noexcept
 cdef bint install(const fp_wakers *wakers, bint may_step) noexcept
 cdef bint needs_attention() noexcept
 cdef void rearm() noexcept

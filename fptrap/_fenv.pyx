@@ -11,6 +11,13 @@ cdef extern from "<fenv.h>":
     int c_feclearexcept "feclearexcept"(int)
     int c_fetestexcept "fetestexcept"(int)
     int c_feraiseexcept "feraiseexcept"(int)
+    ctypedef struct fenv_t:
+        pass
+    ctypedef int fexcept_t
+    int feholdexcept(fenv_t *environment)
+    int fesetenv(const fenv_t *environment)
+    int fegetexceptflag(fexcept_t *state, int flags)
+    int fesetexceptflag(const fexcept_t *state, int flags)
 
 
 cdef extern from "fptrap/_native/traps.h":
@@ -33,11 +40,14 @@ cdef extern from "fptrap/_native/traps.h":
     int fp_thread_state(int thread)
     void fp_signal_thread(int thread, int call)
     const char *fp_library_at(uintptr_t address, uintptr_t *bias)
+    void *fp_replacement(const char *name)
 
 
 cdef extern from "Python.h":
     str PyUnicode_DecodeFSDefault(const char *path)
 
+
+ctypedef int (*Raiser)(int) noexcept
 
 FE_INVALID = C_INVALID
 FE_DIVBYZERO = C_DIVBYZERO
@@ -60,12 +70,14 @@ def feclearexcept(int flags):
     return c_feclearexcept(flags)
 
 
-def fetestexcept(int flags):
+cpdef int fetestexcept(int flags) noexcept:
     return c_fetestexcept(flags)
 
 
 def feraiseexcept(int flags):
-    return c_feraiseexcept(flags)
+    # Our own library is not redirected, and an overflow has to be seen like any other.
+    cdef Raiser redirected = <Raiser>fp_replacement("feraiseexcept")
+    return redirected(flags) if redirected else c_feraiseexcept(flags)
 
 
 cdef class Event:
@@ -163,16 +175,22 @@ cdef list worker_events(bint returning_from_call):
     return events
 
 
-def drain_workers():
-    """Take the workers' events that no call has claimed, because their call is not over."""
-    return worker_events(True)
-
-
 cdef int sweep_flags(int watched) noexcept:
     cdef int flags = c_fetestexcept(watched)
     if flags:
         c_feclearexcept(flags)
     return flags
+
+
+cdef void restore_flags(int flags) noexcept:
+    """Set flags without a trap."""
+    cdef fenv_t environment
+    cdef fexcept_t raised
+    feholdexcept(&environment)
+    c_feraiseexcept(flags)
+    fegetexceptflag(&raised, flags)
+    fesetenv(&environment)
+    fesetexceptflag(&raised, flags)
 
 
 cdef bint install(const fp_wakers *wakers, bint may_step) noexcept:
@@ -240,3 +258,8 @@ def thread_state(int thread):
 
 def signal_thread(int thread, int call):
     fp_signal_thread(thread, call)
+
+
+def replacement(str name):
+    """The address of what redirected code calls in place of a function, or 0."""
+    return <uintptr_t>fp_replacement(name.encode())

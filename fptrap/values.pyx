@@ -5,6 +5,7 @@ result objects need no code of their own. Only what holds numbers in raw memory 
 """
 
 import array
+import math
 import types
 import weakref
 
@@ -92,7 +93,7 @@ cdef tuple choose_treatment(type kind):
     return OBJECT, "__array__" in names or "__dlpack__" in names
 
 
-cdef int append_referent(PyObject *referent, void *found) noexcept:
+cdef int append_referent(PyObject *referent, void *found) except -1:
     (<list>found).append(<object>referent)
     return 0
 
@@ -202,4 +203,5 @@ cdef tuple inside(value, int treatment, int place):
 
 
 register(array.array, lambda value: of_buffer(value, array.array))
-register(memoryview, of_buffer)
+register(memoryview, lambda value: of_buffer(value))
+register_constants(math.nan, math.inf)

@@ -88,5 +88,7 @@ int fp_thread_state(int thread);
 void fp_signal_thread(int thread, int call);
 /* The file that holds an address, and its load bias; NULL for JIT code. */
 const char *fp_library_at(uintptr_t address, uintptr_t *bias);
+/* What redirected code calls in place of a function, or NULL. */
+void *fp_replacement(const char *name);
 
 #endif

@@ -23,7 +23,7 @@ from .frames cimport (
 
 
 cdef extern from "Python.h":
-    int PyCompile_OpcodeStackEffectWithJump(int opcode, int argument, int jump)
+    int PyCompile_OpcodeStackEffectWithJump(int number, int argument, int jump)
 
 
 cdef enum Trait:
@@ -66,6 +66,9 @@ cdef int BINARY_OP = opcode.opmap["BINARY_OP"]
 cdef int LOAD_ATTR = opcode.opmap["LOAD_ATTR"]
 cdef int FOR_ITER = opcode.opmap["FOR_ITER"]
 cdef int RETURN_GENERATOR = opcode.opmap["RETURN_GENERATOR"]
+
+#: False on an unknown or free-threaded CPython, where only public API is used.
+FRAMES_READABLE = bool(FP_FRAMES_READABLE)
 
 #: The symbol of each argument of BINARY_OP.
 SYMBOLS = [symbol for _, symbol in opcode._nb_ops]

@@ -4,6 +4,7 @@ The wakers at the end may run inside the signal handler. They and all they call 
 """
 
 import sys
+from _thread import _local
 from types import BuiltinFunctionType, FunctionType, MethodType
 
 from cpython.exc cimport PyErr_Fetch, PyErr_Restore
@@ -66,10 +67,14 @@ cpdef enum Origin:
 cdef enum:
     HEADROOM = 250
 
+cpdef enum:
+    MOST_FRAMES = 200
+
 #: In place of a result that could not be read.
 UNKNOWN = object()
 
 cdef dict waiting = {}
+cdef object swept = _local()
 cdef object judge = None
 cdef int polled_flags = 0
 cdef bint thorough = False, polls_libraries = False
@@ -157,14 +162,18 @@ def steps_from(frame):
     return found
 
 
-def take_steps(frame=None):
-    """Give up waiting, in a frame and its callers or else everywhere, and return the steps."""
+def complete_call(list operands, result):
+    """Judge now a call that fptrap has made on behalf of the program's present instruction."""
     cdef Step step
-    if frame is None:
-        steps = [step for own in waiting.values() for step in own]
-    else:
-        steps = steps_from(frame)
-    return [step for step in steps if step.until != HANDLER and remove(step)]
+    sense_now()
+    for step in tuple(waiting.get(program_frame(), ())) if waiting else ():
+        if step.until == NEXT and (step.events or step.suspects):
+            remove(step)
+            step.operands = operands
+            error = ask(judge.completed, (step, result))
+            error = delivered(step) if error is None else error
+            if error is not None:
+                raise error
 
 
 cpdef int origin(frame) except -1:
@@ -212,6 +221,27 @@ cpdef object program_frame(frame=None):
     return frame
 
 
+def capture(frame=None, int offset=-1):
+    """The stack from a frame, or the running one, as (code, offset) and innermost first.
+
+    `offset` is that of the first frame, if it has moved on. Beyond MOST_FRAMES only the innermost
+    frame of user code is kept.
+    """
+    cdef list stack = []
+    cdef int whose
+    cdef bint has_user = False
+    if frame is None:
+        frame = program_frame()
+    while frame is not None and not (has_user and len(stack) >= MOST_FRAMES):
+        whose = origin(frame)
+        if whose != OURS and (whose == USER or len(stack) < MOST_FRAMES):
+            offset = offset if offset >= 0 else PyFrame_GetLasti(<PyFrameObject *>frame)
+            stack.append((frame.f_code, 2 * frame_map(frame).at(offset).head))
+        has_user |= whose == USER
+        frame, offset = frame.f_back, -1
+    return stack
+
+
 cdef Step tie(frame, int offset, bint may_hold_operands):
     """The step for an event that happened in a frame, or in fptrap's code called from it."""
     while frame_map(frame).ours and frame.f_back is not None:
@@ -252,6 +282,7 @@ cdef object sense(frame, int offset):
     """Collect what the sensors have seen up to the instruction at `offset`, and re-arm them."""
     cdef int flags = _fenv.sweep_flags(polled_flags) if polled_flags else 0
     if flags:
+        swept.flags = swept_flags() | flags
         tie(frame, offset, False).events.extend(_fenv.flag_events(flags))
     if not _fenv.needs_attention():
         return None
@@ -259,6 +290,20 @@ cdef object sense(frame, int offset):
     error = ask(judge.attend, ())
     _fenv.rearm()
     return error
+
+
+cpdef int swept_flags(int clear=0) except -1:
+    """The flags that polling has taken from this thread, but that the program has not cleared."""
+    swept.flags = getattr(swept, "flags", 0) & ~clear
+    return swept.flags
+
+
+def set_flags_aside():
+    """Take the flags that are older than the polling, or give all back once it has ended."""
+    cdef int flags = swept_flags()
+    swept.flags = flags | _fenv.sweep_flags(polled_flags) if polled_flags else 0
+    if flags and not polled_flags:
+        _fenv.restore_flags(flags)
 
 
 def sense_now():

@@ -197,3 +197,11 @@ const struct fp_redirect fp_redirects[] = {
     {"dlsym", our_dlsym, FP_IN_FOREIGN_CALLERS},
     {NULL},
 };
+
+void *fp_replacement(const char *name)
+{
+    for (const struct fp_redirect *redirect = fp_redirects; redirect->name; redirect++)
+        if (!strcmp(name, redirect->name))
+            return redirect->replacement;
+    return NULL;
+}

@@ -1,0 +1,49 @@
+"""Knowledge of particular libraries. Each is loaded once the program has imported its library."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import TYPE_CHECKING
+
+from fptrap import _fenv, scope
+from fptrap.imports import preload
+from fptrap.integrations import waiting
+from fptrap.integrations.base import Integration
+from fptrap.integrations.waiting import when_imported
+
+if TYPE_CHECKING:
+    from fptrap.settings import Settings
+
+__all__ = ["Integration", "active", "start", "stop", "when_imported"]
+
+_LIBRARIES = ("numpy", "ctypes", "cffi", "numba", "torch")
+
+#: Those that have been started.
+active: list[Integration] = []
+
+
+def start(settings: Settings) -> None:
+    for library in _LIBRARIES:
+        when_imported(library, functools.partial(_start, library, settings))
+
+
+def stop() -> None:
+    waiting.cancel()
+    while active:
+        active.pop().stop()
+
+
+def _start(library: str, settings: Settings) -> None:
+    saved = _fenv.pause()
+    try:
+        name = f"{__name__}.{library}"
+        preload(name)
+        integration = sys.modules[name].integration
+        integration.start(settings)
+        active.append(integration)
+    except Exception as error:  # This runs inside the program's own import.
+        for ledger in scope.opened:
+            ledger.add_unwatched(f"{library}, whose integration failed to start ({error!r:.200})")
+    finally:
+        _fenv.resume(saved)

@@ -1,0 +1,31 @@
+"""cffi: its arrays of floats, and its functions."""
+
+from __future__ import annotations
+
+import _cffi_backend as backend  # type: ignore[import-not-found,unused-ignore]
+from typing import Any
+
+from fptrap import values
+from fptrap._arrays import Array
+from fptrap.integrations.base import Integration
+
+_DTYPES = {"float": "float32", "double": "float64", "long double": "longdouble"}
+_ffi: Any = backend.FFI()
+
+
+def _view(data: Any) -> Array | None:
+    """Only an array says how long it is, so a pointer is never followed."""
+    kind = _ffi.typeof(data)
+    if kind.kind != "array" or kind.item.cname not in _DTYPES:
+        return None
+    address = int(_ffi.cast("uintptr_t", data))
+    return Array.at(data, address, _DTYPES[kind.item.cname], [len(data)], [_ffi.sizeof(kind.item)])
+
+
+class _Cffi(Integration):
+    def is_foreign(self, callee: object) -> bool:
+        return issubclass(type(callee), _ffi.CData)
+
+
+values.register(_ffi.CData, _view)
+integration = _Cffi()

@@ -1,0 +1,27 @@
+"""Numba: its compiled functions, which take the GIL back without going through a GOT."""
+
+from __future__ import annotations
+
+from llvmlite import binding
+from numba.core.dispatcher import Dispatcher
+from numba.np.ufunc.dufunc import DUFunc
+
+from fptrap import _fenv, values
+from fptrap.integrations.base import Integration
+
+
+class _Numba(Integration):
+    def is_elementwise(self, callee: object) -> bool:
+        return issubclass(type(callee), DUFunc)
+
+    def is_foreign(self, callee: object) -> bool:
+        return issubclass(type(callee), Dispatcher)
+
+
+# This serves what is compiled from now on. Older code is reached by a pending call, a bit later.
+if _address := _fenv.replacement("PyEval_RestoreThread"):
+    binding.add_symbol("PyEval_RestoreThread", _address)
+# A compiled function leads to the whole compiler, and to no data.
+for _compiled in (Dispatcher, DUFunc):
+    values.register(_compiled, lambda _: None)
+integration = _Numba()

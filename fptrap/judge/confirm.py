@@ -1,0 +1,110 @@
+"""Did the instruction that tripped the FPU really make a NaN or an Inf? The value decides."""
+
+from __future__ import annotations
+
+from fptrap import integrations, kinds, scope
+from fptrap._arrays import INF, NAN, SIGNED_NAN, Array
+from fptrap._fenv import Cause, Event
+from fptrap.cpython.bytecode import Role
+from fptrap.judge import usercode
+from fptrap.judge.operation import Operation
+from fptrap.judge.suspect import Suspect
+from fptrap.values import Floats, Search
+
+FINITE = "the result is finite"
+PASSED_ON = "an existing NaN or Inf was compared or converted"
+IN_INPUTS = "the inputs already held what the result shows"
+
+
+def confirm(suspect: Suspect, operation: Operation) -> str | None:
+    """Set the suspect's carrier, or return why it is contained."""
+    event = suspect.event
+    if event.value is not None or event.cause == Cause.VALUE:
+        suspect.take_value()
+        return None
+    if _is_harmless(event) and not event.unfinished:
+        return PASSED_ON
+    result = Search((operation.result,), suspect.bits, known={})
+    if result.bad:
+        suspect.carrier = result.bad[0]
+        return _explained_by_inputs(suspect, operation, result.bad[0])
+    if not _is_birth(event, operation):
+        return PASSED_ON if event.kind == kinds.INVALID else FINITE
+    return _look_beyond_result(suspect, operation, result)
+
+
+def _is_harmless(event: Event) -> bool:
+    return event.kind == kinds.INVALID and event.cause in (Cause.COMPARISON, Cause.CONVERSION)
+
+
+def _is_birth(event: Event, operation: Operation) -> bool:
+    """Whether the sensor alone shows that a NaN or Inf was made, if only in an unused lane."""
+    if event.cause != Cause.FLAG or event.kind != kinds.INVALID:
+        return not _is_harmless(event)
+    # A comparison sets this flag as well, so it takes an operation that is known not to compare.
+    return operation.is_elementwise or _calls_foreign_code(operation)
+
+
+def _calls_foreign_code(operation: Operation) -> bool:
+    return any(each.is_foreign(operation.callee) for each in integrations.active)
+
+
+def _explained_by_inputs(suspect: Suspect, operation: Operation, result: Array) -> str | None:
+    event = suspect.event
+    if operation.role == Role.OPERATOR and not result.shape and event.cause == Cause.ARITHMETIC:
+        return None
+    inputs = Search(operation.inputs, suspect.bits, Floats.OUTSIDE_OBJECTS, everything=True).bad
+    earlier = [view for view in inputs if not view.overlaps(result)]
+    overwritten = len(earlier) < len(inputs)
+    if not earlier and not overwritten:
+        # After many comparisons the traps were off, and the NaN may be a constant.
+        signed = event.cause != Cause.COMPARISON or result.holds(SIGNED_NAN)
+        return None if signed or operation.is_elementwise else PASSED_ON
+    if not earlier and _is_birth(event, operation):
+        return None
+    if earlier and operation.is_elementwise:
+        if not all(map(result.accepts, earlier)) or len(earlier) > len(operation.input_views):
+            born = event.cause in (Cause.ARITHMETIC, Cause.RAISED, Cause.FLAG)
+        else:
+            born = result.first_birth(earlier, suspect.bits) is not None
+        if born:
+            return None
+    suspect.confirmed = False
+    return IN_INPUTS
+
+
+def _look_beyond_result(suspect: Suspect, operation: Operation, result: Search) -> str | None:
+    """The result is clean, or has no numbers. The call may have written into an argument."""
+    libraries = [library for library, _ in suspect.event.addresses]
+    is_users = any(library and usercode.is_users_library(library) for library in libraries)
+    is_foreign = is_users or _calls_foreign_code(operation)
+    if operation.role not in (Role.CALL, Role.STORE) and not is_users:
+        # Without the result, the flag of an operator is all that there is to go by.
+        suspect.confirmed = operation.has_result
+        return None if operation.is_elementwise and not operation.has_result else FINITE
+    if result.saw_floats and not is_foreign:
+        return FINITE
+
+    # Where numbers were returned, the arguments are more likely inputs, whose NaNs are constants.
+    signed = result.saw_floats and suspect.bits == NAN and suspect.event.cause != Cause.FLAG
+    bits = SIGNED_NAN if signed else suspect.bits
+    arguments = Search(operation.inputs, bits, Floats.IN_LISTS, known={})
+    if not arguments.saw_arrays:  # It may have been given a bare address.
+        arguments = Search(operation.named, bits, Floats.IN_LISTS, known={})
+    if arguments.bad and not (result.saw_floats and suspect.event.cause == Cause.FLAG):
+        suspect.carrier = arguments.bad[0]
+        return None
+    returned_nothing = operation.result is None or isinstance(operation.result, int)
+    if result.saw_floats or (arguments.saw_arrays and returned_nothing):
+        return FINITE
+    suspect.confirmed = False
+    if is_users:
+        return None
+    if result.opaque and (ledger := scope.ledger_for(suspect.kind)[0]):
+        name = f"{result.opaque.__module__}.{result.opaque.__qualname__}"
+        ledger.add_unwatched(f"values of type {name}, which cannot be looked into")
+    return "no result holds the value"
+
+
+def infinite_inputs(operation: Operation) -> tuple[int, ...]:
+    return tuple(id(view.owner) for view in operation.input_views if view.holds(INF))

@@ -1,0 +1,128 @@
+"""What the hooks call. All of it runs with the sensors paused, in the thread of the event."""
+
+from __future__ import annotations
+
+import _signal as signal  # type: ignore[import-not-found]  # `signal` takes a millisecond to load
+from types import FrameType
+
+from fptrap import integrations, kinds, scope, stacks
+from fptrap._fenv import Cause, Event
+from fptrap.cpython import expressions
+from fptrap.judge import confirm, follow, facts, thorough, verdict
+from fptrap.judge.follow import returned
+from fptrap.judge.operation import Operation
+from fptrap.judge.suspect import Suspect
+from fptrap.judge.usercode import classify
+from fptrap.ledger import Ledger
+from fptrap.sensors import steps
+from fptrap.sensors.steps import Step, Until
+from fptrap.sensors.threads import refresh as attend
+from fptrap.values import Floats, Search
+
+__all__ = ["attend", "called_back", "classify", "completed", "failed", "interrupted", "returned"]
+
+
+def completed(step: Step, result: object) -> None:
+    """An instruction has run. The result may be steps.UNKNOWN."""
+    operation = Operation(step, result)
+    for suspect in step.suspects:
+        if not suspect.settled:
+            follow.arrived(suspect, operation)
+    for suspect, ledger in _open_cases(step):
+        if reason := confirm.confirm(suspect, operation):
+            verdict.contain(suspect, reason)
+        else:
+            _note_birth(suspect, operation, ledger)
+            follow.begin(suspect, step)
+    if step.checked:
+        thorough.check(operation)
+
+
+def interrupted(step: Step, error: BaseException) -> None:
+    """An instruction has raised, or an exception has come up in a frame that is followed."""
+    follow.interrupted(step, error)
+    for suspect, _ in _open_cases(step):
+        verdict.contain(suspect, "the call raised by itself")
+
+
+def called_back(callback: Step) -> None:
+    """Compiled or library code has called user code, perhaps with a value that it has just made."""
+    for step in follow.called_back(callback):
+        for event in list(step.events):
+            _judge_by_parameters(event, step, callback)
+
+
+def _judge_by_parameters(event: Event, step: Step, callback: Step) -> None:
+    if event.cause not in (Cause.ARITHMETIC, Cause.RAISED):
+        return
+    suspect = Suspect(event, [], dict(event.facts or {}))
+    passed = Search(expressions.parameters(callback.frame), suspect.bits, Floats.OUTSIDE_OBJECTS, {})
+    inputs = Operation(step, None).inputs
+    if passed.bad and not Search(inputs, suspect.bits, Floats.IN_LISTS).bad:
+        step.events.remove(event)
+        suspect.stack, suspect.carrier = stacks.capture(step.frame, step.offset), passed.bad[0]
+        callback.delivery = callback.delivery or verdict.convict(suspect, step.frame)[1]
+
+
+def _open_cases(step: Step) -> list[tuple[Suspect, Ledger]]:
+    """The step's events that a value has to decide. Those that need none get their verdict here."""
+    cases = []
+    stack = stacks.capture(step.frame, step.offset) if step.events else []
+    for event in step.events:
+        ledger, _ = scope.ledger_for(event.kind)
+        if event.claimed or not stack:
+            continue
+        suspect = Suspect(event, stack, dict(event.facts or {}))
+        if event.kind == kinds.INTDIV:
+            event.claimed = True
+            _describe(suspect, step.frame)
+            step.delivery = verdict.convict(suspect, step.frame)[1]
+        elif ledger and ledger.is_strict(event.kind):
+            event.claimed = True
+            _convict_strictly(suspect, step)
+        elif ledger:
+            cases.append((suspect, ledger))
+    return cases
+
+
+def _convict_strictly(suspect: Suspect, step: Step) -> None:
+    frame: FrameType | None = step.frame
+    while frame and not follow.is_user(frame):
+        frame = frame.f_back
+    _describe(suspect, step.frame)
+    _, delivery = verdict.convict(suspect, frame or step.frame)
+    if delivery and frame:
+        target = step if frame is step.frame else steps.wait(frame, Until.NEXT)
+        target.delivery = target.delivery or delivery
+
+
+def _note_birth(suspect: Suspect, operation: Operation, ledger: Ledger) -> None:
+    suspect.event.claimed = True
+    if suspect.carrier:
+        suspect.born_in = type(suspect.carrier.owner)
+        if verdict.needs_facts(suspect, ledger):
+            if suspect.event.cause != Cause.VALUE:
+                seen = facts.of_operation(operation, suspect.carrier, suspect.bits)
+                suspect.facts = seen | suspect.facts
+            if suspect.kind == kinds.INVALID:
+                suspect.infinite_inputs = confirm.infinite_inputs(operation)
+    _describe(suspect, operation.step.frame)
+
+
+def _describe(suspect: Suspect, frame: FrameType) -> None:
+    for integration in integrations.active:
+        integration.describe(suspect, frame)
+
+
+def failed(error: Exception) -> None:
+    """A failure of fptrap's own costs a verdict, never the program's run."""
+    # Python runs signal handlers between any two instructions, ours included.
+    handlers = [getattr(signal.getsignal(each), "__code__", None) for each in signal.valid_signals()]
+    traceback = last = error.__traceback__
+    while traceback:
+        if traceback.tb_frame.f_code in handlers:
+            raise error
+        last, traceback = traceback, traceback.tb_next
+    where = f" in {last.tb_frame.f_code.co_name}" if last else ""
+    for ledger in scope.opened:
+        ledger.add_unwatched(f"an event on which fptrap itself failed{where} ({error!r:.200})")

@@ -1,0 +1,213 @@
+"""Does a confirmed birth reach user code? It is followed out of the library, frame by frame."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from types import CodeType, FrameType
+
+from fptrap import integrations, scope
+from fptrap._arrays import INF, NAN
+from fptrap.cpython import expressions
+from fptrap.cpython.bytecode import Role, code_map
+from fptrap.judge import confirm, verdict
+from fptrap.judge.operation import Operation
+from fptrap.judge.suspect import LibraryCall, Suspect
+from fptrap.sensors import steps
+from fptrap.sensors.steps import Origin, Step, Until
+from fptrap.values import Floats, Search
+
+#: Different library lines that are followed at once in one frame.
+MOST_SUSPECTS = 64
+REPAIRED = "the library repaired it"
+
+#: What these run was handed over by another thread or process, and goes back there.
+_EXECUTORS = ("concurrent.futures.thread", "concurrent.futures.process", "multiprocessing.pool")
+
+
+def is_user(frame: FrameType) -> bool:
+    return steps.origin(frame) == Origin.USER
+
+
+def _ends_library(frame: FrameType) -> bool:
+    return is_user(frame) or code_map(frame.f_code).memo.get("module") in _EXECUTORS
+
+
+def _caller(frame: FrameType) -> FrameType | None:
+    return frame.f_back and steps.program_frame(frame.f_back)
+
+
+def begin(suspect: Suspect, step: Step) -> None:
+    """Take a suspect on from the instruction in which it was confirmed."""
+    if _ends_library(step.frame):
+        reach_user(suspect, step)
+        return
+    entry = step.frame
+    while (caller := _caller(entry)) and not _ends_library(caller):
+        entry = caller
+    outermost = steps.wait(entry, Until.EXIT)
+    suspect.call = outermost.memo = outermost.memo or _inputs_of(entry, caller, suspect)
+    suspect.carrier = None
+    if suspect.call.bits & suspect.bits and not _is_plain_arithmetic(entry, caller):
+        suspect.confirmed = False
+        verdict.contain(suspect, confirm.IN_INPUTS)
+    else:
+        _add(steps.wait(step.frame, Until.EXIT), suspect)
+
+
+def _inputs_of(entry: FrameType, caller: FrameType | None, suspect: Suspect) -> LibraryCall:
+    """Taken at the first birth in a call, which cannot have been stored anywhere else yet."""
+    parameters = expressions.parameters(entry)
+    named = expressions.named_values(caller, caller.f_lasti) if caller else []
+    new = suspect.carrier
+    bad = Search([*parameters, *named], NAN | INF, everything=True).bad
+    old = {id(view.owner): view.owner for view in bad if not (new and view.overlaps(new))}
+    bits = 0
+    for view in Search(parameters, NAN | INF, Floats.IN_LISTS, everything=True).bad if old else ():
+        bits |= view.holds(NAN | INF) if id(view.owner) in old else 0
+    return LibraryCall(old, bits)
+
+
+def _is_plain_arithmetic(entry: FrameType, caller: FrameType | None) -> bool:
+    """Whether user code wrote `a / b` or `log(a)` on a library's own kind of array."""
+    if entry.f_code.co_name == "__array_ufunc__":
+        return True
+    mapped = caller and code_map(caller.f_code)
+    return bool(caller and mapped and mapped.role(caller.f_lasti) == Role.OPERATOR)
+
+
+def _add(step: Step, suspect: Suspect) -> None:
+    for other in step.suspects:
+        if not other.settled and (other.kind, other.stack[0]) == (suspect.kind, suspect.stack[0]):
+            other.count += suspect.count
+            other.stored |= suspect.stored
+            return
+    if len(step.suspects) < MOST_SUSPECTS:
+        step.suspects.append(suspect)
+        return
+    if ledger := scope.ledger_for(suspect.kind)[0]:
+        ledger.add_note(f"Only {MOST_SUSPECTS} births were followed within one library function.")
+    verdict.contain(suspect, "too many were being followed")
+
+
+def _new_values(suspect: Suspect, roots: Iterable[object]) -> Search:
+    return Search(list(roots), suspect.bits, known=suspect.call.known if suspect.call else {})
+
+
+def returned(step: Step, value: object, unwinding: bool) -> None:
+    """A library frame with suspects has returned, yielded or let an exception out."""
+    caller = _caller(step.frame)
+    parameters = expressions.parameters(step.frame)
+    for suspect in step.suspects:
+        if suspect.settled:
+            continue
+        shown = not unwinding and _new_values(suspect, [value]).bad
+        if not unwinding:
+            suspect.stored = not shown and bool(_new_values(suspect, parameters).bad)
+        if caller is None or not (shown or suspect.stored):
+            verdict.contain(suspect, REPAIRED)
+        else:
+            _add(steps.wait(caller, Until.NEXT if _ends_library(caller) else Until.EXIT), suspect)
+
+
+def interrupted(step: Step, error: BaseException) -> None:
+    """An exception has come up in a frame with suspects."""
+    if step.until != Until.EXIT:
+        for suspect in step.suspects:
+            _convict(suspect, step)
+        return
+    variables: list[object] = []
+    traceback = error.__traceback__
+    frames = [step.frame]
+    while traceback:
+        frames.append(traceback.tb_frame)
+        traceback = traceback.tb_next
+    for frame in frames[: steps.MOST_FRAMES]:
+        variables += expressions.local_values(frame)
+    for suspect in step.suspects:
+        suspect.stored = bool(_new_values(suspect, variables).bad)
+
+
+def arrived(suspect: Suspect, operation: Operation) -> None:
+    """The library call, or the selector, that a suspect was waiting for is over."""
+    step = operation.step
+    if step.until == Until.DONE:
+        if operation.has_result and not Search([operation.result], suspect.bits).bad:
+            verdict.contain(suspect, f"{operation.name}() selected it away")
+        else:
+            reach_user(suspect, step)
+        return
+    found = _new_values(suspect, [operation.result]).bad
+    if not found and (suspect.stored or not operation.has_result):
+        found = _new_values(suspect, [*operation.inputs, operation.callee]).bad
+    if found:
+        suspect.carrier = found[0]
+    # A result that could not be read, such as that of an `await`, was bad when it was returned.
+    if found or not (operation.has_result or suspect.stored):
+        reach_user(suspect, step)
+    else:
+        verdict.contain(suspect, REPAIRED)
+
+
+def reach_user(suspect: Suspect, step: Step) -> None:
+    """The value is in user code. Only a selector around the expression can still take it out."""
+    step.checked = False
+    if not is_user(step.frame):
+        _hand_over(suspect, step)
+        return
+    selector = enclosing_selector(step.frame.f_code, step.offset)
+    if selector is None:
+        _convict(suspect, step)
+    else:
+        steps.wait(step.frame, Until.DONE, selector).suspects.append(suspect)
+
+
+def enclosing_selector(code: CodeType, offset: int) -> int | None:
+    """The offset of the innermost selector call in whose arguments an instruction is written."""
+    memo, key = code_map(code).memo, ("calls", offset)
+    if key not in memo:
+        calls = expressions.enclosing_calls(code, offset)
+        memo[key] = [(call, expressions.callee_name(code, call)) for call in calls]
+    for call, name in memo[key]:
+        if any(name in integration.selectors for integration in integrations.active):
+            return int(call)
+    return None
+
+
+def _convict(suspect: Suspect, step: Step) -> None:
+    _, delivery = verdict.convict(suspect, step.frame)
+    step.delivery = step.delivery or delivery
+
+
+def _hand_over(suspect: Suspect, step: Step) -> None:
+    """An executor ran a library function. Its result counts as the opening thread's own."""
+    ledger, _ = scope.ledger_for(suspect.kind)
+    frame = sys._current_frames().get(ledger.opener) if ledger else None
+    while frame and steps.origin(frame) < Origin.LIBRARY:
+        frame = frame.f_back
+    if frame:
+        suspect.stack = suspect.stack + steps.capture(frame)
+    if frame and not is_user(frame):
+        suspect.carrier = None
+        _add(steps.wait_in_other_thread(frame, Until.EXIT), suspect)
+    else:
+        _convict(suspect, step)
+
+
+def called_back(callback: Step) -> list[Step]:
+    """A library has called user code. Returns the steps between it and the user's outer frame."""
+    found = []
+    frame = _caller(callback.frame)
+    for step in steps.steps_from(frame):
+        while frame is not None and frame is not step.frame and not is_user(frame):
+            frame = _caller(frame)
+        if frame is not step.frame:
+            break
+        found.append(step)
+    parameters = expressions.parameters(callback.frame)
+    for step in found:
+        for suspect in step.suspects if step.until != Until.DONE else ():
+            if not suspect.settled and (passed := _new_values(suspect, parameters).bad):
+                suspect.carrier = passed[0]
+                _convict(suspect, callback)
+    return found

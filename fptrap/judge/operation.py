@@ -1,0 +1,85 @@
+"""The Python instruction in which an event happened: what it called, and on what."""
+
+from __future__ import annotations
+
+import functools
+from types import BuiltinMethodType, MethodType
+
+from fptrap import integrations, values
+from fptrap._arrays import Array
+from fptrap.cpython import expressions
+from fptrap.cpython.bytecode import Role
+from fptrap.sensors.steps import UNKNOWN, Step
+
+OPERATORS = {
+    "+": "add",
+    "-": "subtract",
+    "*": "multiply",
+    "/": "divide",
+    "//": "floor_divide",
+    "%": "modulo",
+    "**": "power",
+    "@": "matmul",
+}
+
+
+class Operation:
+    def __init__(self, step: Step, result: object) -> None:
+        self.step = step
+        self.role = step.map.role(step.offset)
+        self.symbol = (step.map.symbol(step.offset) or "").removesuffix("=")
+        if result is UNKNOWN and self.role in (Role.CALL, Role.OPERATOR):
+            result = expressions.stored_values(step.frame, step.offset) or UNKNOWN
+            result = result[0] if isinstance(result, list) and len(result) == 1 else result
+        self.result = None if result is UNKNOWN else result
+        self.has_result = result is not UNKNOWN
+
+    @functools.cached_property
+    def named(self) -> list[object]:
+        """The values that the expression names; often more than its operands, and often less."""
+        return self._without_callee(self._named)
+
+    @functools.cached_property
+    def _named(self) -> list[object]:
+        return expressions.named_values(self.step.frame, self.step.offset)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether `inputs` are the very operands."""
+        return self.step.operands is not None
+
+    @functools.cached_property
+    def inputs(self) -> list[object]:
+        operands = self.step.operands
+        return self.named if operands is None else self._without_callee(operands)
+
+    @property
+    def callee(self) -> object:
+        operands = self._named if self.step.operands is None else self.step.operands
+        return operands[0] if operands and self.role == Role.CALL else None
+
+    def _without_callee(self, operands: list[object]) -> list[object]:
+        if self.role != Role.CALL or not operands:
+            return operands
+        first = operands[0]
+        if isinstance(first, MethodType | BuiltinMethodType):
+            return [first.__self__, *operands[1:]]
+        # A compiled function can lead to a whole compiler's objects, and none is its input.
+        return operands[1:] if callable(first) else operands
+
+    @property
+    def name(self) -> str | None:
+        if self.role == Role.CALL:
+            return expressions.callee_name(self.step.frame.f_code, self.step.offset)
+        return OPERATORS.get(self.symbol)
+
+    @functools.cached_property
+    def is_elementwise(self) -> bool:
+        """Whether it is plain arithmetic, each element of which has its own operands."""
+        if self.role == Role.CALL:
+            return any(each.is_elementwise(self.callee) for each in integrations.active)
+        return self.role == Role.OPERATOR and self.symbol != "@"
+
+    @functools.cached_property
+    def input_views(self) -> list[Array]:
+        return [view for view in map(values.view, self.inputs) if view]

@@ -1,0 +1,61 @@
+"""An event on its way to a verdict."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from fptrap import kinds
+from fptrap._arrays import INF, NAN, Array
+from fptrap._fenv import Event
+from fptrap.stacks import Stack
+from fptrap.values import Search
+
+_BITS = {kinds.INVALID: NAN, kinds.NONFINITE: NAN | INF}
+
+
+@dataclass(eq=False, slots=True)
+class LibraryCall:
+    """What was already bad in the inputs of the call that user code made into a library."""
+
+    #: By id. Holding the objects keeps the ids from being used again.
+    known: dict[int, object]
+    #: NAN and INF, as far as the inputs' data held them.
+    bits: int
+
+
+@dataclass(eq=False, slots=True)
+class Suspect:
+    event: Event
+    #: The Python stack at the birth.
+    stack: Stack
+    #: Fields for the Fault, by name.
+    facts: dict[str, Any] = field(default_factory=dict)
+    count: int = 1
+    confirmed: bool = True
+    #: The data that shows the fault, held only while the suspect is in user code.
+    carrier: Array | None = None
+    #: The type of the value in which the birth was first seen.
+    born_in: type | None = None
+    #: The ids of the operands that held an Inf.
+    infinite_inputs: tuple[int, ...] = ()
+    call: LibraryCall | None = None
+    #: Whether the last library frame left the value in a parameter; or, if that frame was left by
+    #: an exception, in any variable.
+    stored: bool = False
+    #: Whether it has had its verdict.
+    settled: bool = False
+
+    @property
+    def kind(self) -> str:
+        return self.event.kind
+
+    @property
+    def bits(self) -> int:
+        """What a value must hold to confirm the kind."""
+        return _BITS.get(self.event.kind, INF)
+
+    def take_value(self) -> None:
+        """Make the value that an integration gave with the event the carrier."""
+        found = Search((self.event.value,), self.bits).bad
+        self.carrier, self.event.value = found[0] if found else None, None
