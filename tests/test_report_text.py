@@ -72,6 +72,7 @@ def test_what_is_not_known_is_left_out():
     [
         ({}, "Inf born at model.py:12 in step: 1.0 / 0.0 (divide by zero, float64)"),
         ({"confirmed": False}, "divide by zero at model.py:12 in step: 1.0 / 0.0 (float64)"),
+        ({"kind": kinds.INVALID, "result": None}, "invalid operation at"),
         ({"expression": None}, "step: divide(1.0, 0.0)"),
         ({"kind": kinds.INTDIV, "operands": ["7", "0"]}, "integer division by zero at"),
         ({"kind": kinds.INTDIV, "operands": ["-128", "-1"]}, "integer division overflow at"),
@@ -113,7 +114,7 @@ def test_overlong_expression_shows_its_start():
 
 def test_long_runs_of_library_frames_are_folded_unless_verbose():
     inside = [Location(f"/env/site-packages/scipy/m{n}.py", n, "f") for n in range(20)]
-    native = [NativeFrame("libblas.so", f"kernel{n}") for n in range(30)]
+    native = [NativeFrame("_blas.cpython-311-x86_64-linux-gnu.so", f"kernel{n}") for n in range(30)]
     deep = fault(python_stack=[fault().location, *inside], native_stack=native)
     assert [row.strip() for row in fault_text(deep).partition("stack")[2].split("\n")] == [
         "model.py:12 in step",
@@ -121,10 +122,10 @@ def test_long_runs_of_library_frames_are_folded_unless_verbose():
         "... 17 more frames in scipy",
         "scipy/m18.py:18 in f",
         "scipy/m19.py:19 in f",
-        "kernel0 (libblas.so)",
-        "... 27 more frames in libblas.so",
-        "kernel28 (libblas.so)",
-        "kernel29 (libblas.so)",
+        "kernel0 (_blas.so)",
+        "... 27 more frames in _blas.so",
+        "kernel28 (_blas.so)",
+        "kernel29 (_blas.so)",
     ]
     assert "kernel15" in report_text(Report("trap", [deep]), verbose=True)
 

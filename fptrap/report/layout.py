@@ -111,8 +111,14 @@ def _source(location: Location, width: int) -> Line:
     return [span for span in spans if span.text]
 
 
+def _library(frame: NativeFrame) -> str:
+    """The library's name, without the tag that says which Python it was built for."""
+    name = frame.library or "JIT code"
+    return name.partition(".cpython-")[0] + ".so" if ".cpython-" in name else name
+
+
 def _native(frame: NativeFrame, *facts: str | None) -> Line:
-    library = frame.library or "JIT code"
+    library = _library(frame)
     line = [_span(frame.function or library)]
     if frame.file:
         where = summary.short_path(frame.file) + (f":{frame.line}" if frame.line else "")
@@ -175,7 +181,7 @@ def _frames(fault: Fault) -> Iterator[_Frame]:
             yield _Frame(_native(frame), None, native=True)
         else:
             faint = [Span(span.text, "faint") for span in _native(frame)]
-            yield _Frame(faint, frame.library or "JIT code", native=True)
+            yield _Frame(faint, _library(frame), native=True)
 
 
 def _stack(fault: Fault, verbose: bool) -> list[Line]:

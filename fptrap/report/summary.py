@@ -18,7 +18,7 @@ _CAUSES = {
 }
 _BORN = {kinds.INVALID: "NaN born", kinds.DIVBYZERO: "Inf born", kinds.OVERFLOW: "Inf born"}
 #: Operations that an expression shows by their sign.
-_OPERATORS = ("add", "subtract", "multiply", "divide", "modulo")
+_OPERATORS = ("add", "subtract", "multiply", "divide", "integer divide", "modulo", "power")
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 
 
@@ -52,7 +52,9 @@ def event(fault: Fault) -> str:
             [name for name, n in (("NaN", result.nan), ("Inf", result.inf)) if n] if result else []
         )
         return f"{' and '.join(seen) or 'NaN or Inf'} found"
-    return (fault.confirmed and _BORN.get(fault.kind)) or cause(fault)
+    # In strict mode a comparison or a conversion is an invalid operation too, and makes no NaN.
+    born = fault.confirmed and (fault.kind != kinds.INVALID or fault.result is not None)
+    return (born and _BORN.get(fault.kind)) or cause(fault)
 
 
 def qualities(fault: Fault) -> list[str]:
