@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from fptrap import options, outputs, settings
+from fptrap import __version__, options, outputs, settings
 from fptrap.errors import BackendError, FloatingPointFault
 from fptrap.fault import Fault, Report
 from fptrap.imports import preload
@@ -86,9 +86,7 @@ def _dispatch(ours: list[str], program: list[str]) -> int:
     parser = _parser()
     arguments = parser.parse_args(ours)
     if arguments.version:
-        from importlib.metadata import version
-
-        print("fptrap", version("fptrap"))
+        print("fptrap", __version__)
         return 0
     if arguments.doctor:
         from fptrap import doctor

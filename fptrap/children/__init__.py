@@ -62,13 +62,8 @@ def follow(watch: Watch) -> Callable[[], None]:
 
 def _unfollow(watch: Watch, older: set[object]) -> None:
     with _lock:
-        if watch not in _open:
-            return
-        try:
-            collect(watch)
-        finally:
-            _open.remove(watch)
-            _announce()
+        _open.remove(watch)
+        _announce()
         if _inbox and not _open:
             _workers.update(_pool_workers() - older)
             _note_survivors(watch)
@@ -106,8 +101,10 @@ def _deliver() -> None:
         watch.absorb(fault, shown=fault.site in shown)
     for event in news.contained:
         watch.absorb(event)
-    _add(watch.unwatched, *news.unwatched)
-    _add(watch.notes, *news.notes)
+    for phrase in news.unwatched:
+        watch.add_unwatched(phrase)
+    for sentence in news.notes:
+        watch.add_note(sentence)
 
 
 def _announce() -> None:
@@ -128,7 +125,7 @@ def _setup_for(watch: Watch) -> str | None:
     """The path of the file that tells a child of `watch` what to do and where to report."""
     global _inbox
     if not watch.settings.children:
-        _add(watch.unwatched, "child processes (children = false)")
+        watch.add_unwatched("child processes (children = false)")
         return None
     if watch in delegated:
         return delegated[watch]
@@ -142,7 +139,7 @@ def _setup_for(watch: Watch) -> str | None:
             _announce()
             return _inbox.setup(watch.settings, watch.user_files)
         except OSError as error:
-            _add(watch.unwatched, f"child processes ({error})")
+            watch.add_unwatched(f"child processes ({error})")
             return None
 
 
@@ -153,7 +150,7 @@ def _before_launch(command: launch.Command) -> str | None:
     if watch is None or (command.replaces_process and watch not in delegated):
         return None
     if command.obstacle:
-        _add(watch.unwatched, f"a child Python started with {command.obstacle}")
+        watch.add_unwatched(f"a child Python started with {command.obstacle}")
         if command.is_python:
             return None
     return _setup_for(watch)
@@ -213,10 +210,10 @@ def _pool_workers() -> set[object]:
 def _note_older_workers(watch: Watch) -> set[object]:
     older: set[Any] = {worker for worker in _pool_workers() if worker not in _workers}
     if any(worker._popen and worker._popen.returncode is None for worker in older):
-        _add(watch.unwatched, "worker processes that were started before the watch")
+        watch.add_unwatched("worker processes that were started before the watch")
     server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
     if server and server._forkserver_pid and server._forkserver_pid not in _servers:
-        _add(watch.unwatched, "workers of a fork server that was started before the watch")
+        watch.add_unwatched("workers of a fork server that was started before the watch")
     return older
 
 
@@ -229,8 +226,4 @@ def _note_survivors(watch: Watch) -> None:
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
             if process.ppid() == os.getpid() and process.status() != psutil.STATUS_ZOMBIE:
-                _add(watch.unwatched, f"the rest of process {pid}, still running ({text[:60]})")
-
-
-def _add(phrases: list[str], *new: str) -> None:
-    phrases.extend(phrase for phrase in dict.fromkeys(new) if phrase not in phrases)
+                watch.add_unwatched(f"the rest of process {pid}, still running ({text[:60]})")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import weakref
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
@@ -31,6 +32,7 @@ class _Journal:
         rank = "" if process.rank is None else f"rank{process.rank}-"
         # Containers reuse both pids and host names.
         self._path = Path(folder, f"{rank}{host}-{process.pid}-{os.urandom(3).hex()}.json")
+        self.watches: weakref.WeakSet[Watch] = weakref.WeakSet()
         self._first: dict[object, Fault] = {}
         self._latest: dict[object, Fault] = {}
         #: By site: the counts of earlier watches, less those that children report themselves.
@@ -54,7 +56,7 @@ class _Journal:
             try:
                 json.write(report, self._path)
             except OSError as error:
-                watch.notes.append(f"The report of {self._name} was not written: {error}.")
+                watch.add_note(f"The report of {self._name} was not written: {error}.")
             self._written = report
 
 
@@ -72,7 +74,10 @@ def _journal_of(watch: Watch) -> _Journal:
 
 def attach(watch: Watch) -> None:
     """Write each new site at once: a job's processes are often killed."""
-    watch.listeners.append(functools.partial(_journal_of(watch).add, watch))
+    journal = _journal_of(watch)
+    if watch not in journal.watches:  # a decorator opens the same watch again and again
+        journal.watches.add(watch)
+        watch.listeners.append(functools.partial(journal.add, watch))
 
 
 def save(watch: Watch) -> None:

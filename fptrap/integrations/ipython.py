@@ -12,6 +12,8 @@ from typing import Any
 from fptrap.errors import BackendError, FloatingPointFault
 from fptrap.watch import Watch
 
+_notebooks: dict[object, _Notebook] = {}
+
 from fptrap import options, outputs, settings
 from fptrap.fault import Fault, Location
 from fptrap.report.html import fault_html
@@ -21,7 +23,7 @@ from fptrap.report.text import fault_text, print_report
 
 def load_ipython_extension(shell: Any) -> None:
     """Register the magics and the display. Nothing is watched until a magic asks for it."""
-    notebook = _Notebook(shell)
+    notebook = _notebooks[shell] = _Notebook(shell)
     shell.register_magic_function(notebook.fptrap, "line_cell")
     shell.events.register("post_run_cell", notebook.after_cell)
     formatters = shell.display_formatter.formatters
@@ -29,6 +31,13 @@ def load_ipython_extension(shell: Any) -> None:
     formatters["text/plain"].for_type(
         Fault, lambda fault, printer, _: printer.text(fault_text(notebook.labelled(fault)))
     )
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    """Stop watching. IPython has no way to take a magic back."""
+    notebook = _notebooks.pop(shell)
+    notebook.fptrap("off")
+    shell.events.unregister("post_run_cell", notebook.after_cell)
 
 
 class _Notebook:
@@ -52,12 +61,11 @@ class _Notebook:
             return None
         watch = self._start(line)
         try:
-            return self._run(cell)
+            with contextlib.ExitStack() as stack:
+                stack.push(watch)
+                return self._run(cell)
         finally:
-            try:
-                watch.stop()
-            finally:
-                self._sum_up(watch, watch.faults)
+            self._sum_up(watch, watch.faults)
 
     def after_cell(self, result: object) -> None:
         """Each cell gets its own report, so a cell that is run again shows its faults again."""

@@ -23,7 +23,7 @@ from fptrap.pytest_plugin.findings import Findings, site_name
 from fptrap.pytest_plugin.verdict import Verdict
 from fptrap.report.text import fault_text
 from fptrap.settings import Settings, SettingsError
-from fptrap.watch import Watch
+from fptrap.watch import Watch, enabled
 
 _MOST_IN_A_FAILURE = 5
 
@@ -42,7 +42,7 @@ def new_watch(
     """A watch for one test, with the settings of its `fptrap` markers."""
     marked: dict[str, Any] = {}
     for marker in reversed(list(item.iter_markers("fptrap"))):
-        marked |= dict(marker.kwargs) | ({"trap": marker.args} if marker.args else {})
+        marked |= dict(marker.kwargs) | ({"trap": _names(marker.args)} if marker.args else {})
     files = [str(item.path)]
     return Watch(_settings(config, given, **marked | overrides), user_files=files, fallback=True)
 
@@ -218,8 +218,14 @@ class Gate:
             self.verdict.conclude(session)
 
 
-def _allowed_by(*names: object, reason: str = "") -> dict[str, str]:
-    allowed = settings.kind_names(names or "all", kinds.ALL)
+def _names(given: tuple[Any, ...]) -> list[Any]:
+    """A marker's arguments, with names in place of FE_* constants."""
+    bits = [kind for kind in given if isinstance(kind, int)]
+    return [*(kind for kind in given if kind not in bits), *(bits and enabled(*bits).settings.trap)]
+
+
+def _allowed_by(*given: object, reason: str = "") -> dict[str, str]:
+    allowed = settings.kind_names(_names(given) or "all", kinds.ALL)
     return dict.fromkeys(allowed, f"allowed: {reason}" if reason else "allowed by fptrap_allow")
 
 

@@ -1,0 +1,209 @@
+"""`python -m fptrap`, compared with plain `python`."""
+
+import json
+import os
+import py_compile
+import signal
+import zipapp
+from textwrap import dedent
+
+import pytest
+from support import IMPORT_ROOT, run_python
+
+FAULT = "big = float('1e308')\nbig * 10\n"
+INTROSPECT = """\
+import os, sys, __main__
+print(sys.argv, sys.path, __name__, __package__, __spec__ and __spec__.name, sys.stdin.read())
+print(globals().get("__file__"), vars(__main__) is globals(), sorted(globals()))
+print(type(__builtins__), getattr(__loader__, "__name__", type(__loader__)), sorted(os.environ))
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(*arguments, script=None, **options):
+        if script is not None:
+            (tmp_path / "prog.py").write_text(dedent(script))
+            arguments = (*arguments, "prog.py")
+        return run_python("-m", "fptrap", *arguments, cwd=tmp_path, **options)
+
+    return run
+
+
+def sites(path):
+    faults = json.loads(path.read_text())["faults"]
+    return [(fault["kind"], fault["location"]["line"]) for fault in faults]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        ["app/__main__.py"],
+        ["link.py"],
+        ["app"],
+        ["app.pyz"],
+        ["app.pyc"],
+        ["-m", "app"],
+        ["-mapp"],
+        ["-c", INTROSPECT],
+        ["-"],
+    ],
+    ids=lambda program: program[0],
+)
+def test_program_sees_what_it_sees_under_python(run, tmp_path, program):
+    (tmp_path / "app").mkdir()
+    (source := tmp_path / "app" / "__main__.py").write_text(INTROSPECT)
+    (tmp_path / "link.py").symlink_to(source)
+    zipapp.create_archive(tmp_path / "app")
+    py_compile.compile(source, tmp_path / "app.pyc")
+    words = [*program, "--json", "-v", "--", "-m"]
+    plain = run_python(*words, cwd=tmp_path, input=INTROSPECT)
+    watched = run("--strict", *words, input=INTROSPECT)
+    assert plain.returncode == watched.returncode == 0
+    assert watched.stdout == plain.stdout
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "def f():\n    raise KeyError(1)\nf()",
+        "def f(:\n",
+        "import sys; sys.exit('no data')",
+        "import sys; sys.excepthook = lambda *e: sys.exit(7); 1 // 0",
+    ],
+)
+def test_failure_looks_as_it_does_under_python(run, tmp_path, script):
+    watched = run(script=script)
+    plain = run_python("prog.py", cwd=tmp_path)
+    assert watched.returncode == plain.returncode != 0
+    assert watched.stderr.partition("fptrap: ")[0] == plain.stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("", 1),
+        ("sys.exit(0)", 1),
+        ("sys.exit(5)", 5),
+        ("raise KeyError", 1),
+        ("os._exit(0)", 1),
+        ("os.chdir('/'); sys.stderr.close()", 1),
+        ("os.kill(os.getpid(), 2); time.sleep(30)", -signal.SIGINT),
+    ],
+)
+def test_every_ending_gives_the_summary_and_the_files(run, tmp_path, ending, status):
+    script = f"{FAULT}import os, sys, time\n{ending}"
+    result = run("--json", "r.json", "--html=r.html", script=script)
+    assert result.returncode == status
+    assert "1 fault at 1 site" in result.stderr or "stderr.close" in ending
+    assert sites(tmp_path / "r.json") == [("overflow", 2)]
+    assert not json.loads((tmp_path / "r.json").read_text())["unwatched"]
+    assert "prog.py" in (tmp_path / "r.html").read_text()
+
+
+def test_json_of_a_killed_program_has_its_faults_and_says_it_is_unfinished(run, tmp_path):
+    result = run("--json", "r.json", script=f"{FAULT}import os\nos.kill(os.getpid(), 9)")
+    assert result.returncode == -signal.SIGKILL
+    assert sites(tmp_path / "r.json") == [("overflow", 2)]
+    assert "not reached its end" in json.loads((tmp_path / "r.json").read_text())["unwatched"][0]
+
+
+def test_late_threads_and_atexit_handlers_are_watched(run, tmp_path):
+    script = """\
+        import atexit, threading
+        big = float("1e308")
+        def late():
+            threading.main_thread().join()
+            big * 10
+        atexit.register(lambda: big + big)
+        threading.Thread(target=late).start()
+        """
+    assert run("--json", "r.json", script=script).returncode == 1
+    assert sites(tmp_path / "r.json") == [("overflow", 5), ("overflow", 6)]
+
+
+def test_actions_differ_in_when_they_speak_and_stop(run):
+    script = f"{FAULT}import sys; print('next', file=sys.stderr)"
+    warned = run(script=script).stderr
+    assert warned.index("big * 10") < warned.index("next")
+    recorded = run("--on-fault", "record", script=script).stderr
+    assert recorded.index("next") < recorded.index("big * 10")
+    raised = run("--on-fault", "raise", script=script)
+    assert raised.returncode == 1
+    assert "FloatingPointFault" in raised.stderr
+    assert "next" not in raised.stderr
+
+
+def test_code_given_with_c_is_quoted_and_json_can_go_to_stdout(run):
+    result = run("--json", "/dev/stdout", "-c", FAULT)
+    [fault] = json.loads(result.stdout)["faults"]
+    assert fault["location"]["source"] == "big * 10"
+
+
+def test_package_run_with_m_is_user_code_although_installed(run, tmp_path):
+    (package := tmp_path / "site-packages" / "tool").mkdir(parents=True)
+    (package / "__main__.py").write_text("from tool import maths")
+    (package / "maths.py").write_text(FAULT)
+    path = os.pathsep.join([str(package.parent), IMPORT_ROOT])
+    run("--json", "r.json", "-m", "tool", env={"PYTHONPATH": path})
+    assert sites(tmp_path / "r.json") == [("overflow", 2)]
+
+
+def test_project_settings_apply_and_options_replace_them(run, tmp_path):
+    (tmp_path / "pyproject.toml").write_text("[tool.fptrap]\nignore = ['prog.py:2']\n")
+    assert run(script=FAULT).returncode == 0
+    assert run("--ignore", "other.py", script=FAULT).returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--trap", "nan", "prog.py"], "unknown kind 'nan'"),
+        (["--on-fault", "wran", "prog.py"], "did you mean 'warn'"),
+        (["--stirct", "prog.py"], "--stirct"),
+        (["--json", "no/r.json", "prog.py"], "folder does not exist"),
+        (["--json", "prog.py", "prog.py"], "name of a Python file"),
+        (["--json", "old.json", "missing.py"], "missing.py"),
+        (["-m", "missing"], "missing"),
+        (["-m", "json.missing"], "json.missing"),
+        (["--merge", "prog.py"], "not valid JSON"),
+        (["-m"], "name a script"),
+    ],
+)
+def test_wrong_call_gives_one_line_and_runs_nothing(run, tmp_path, arguments, cause):
+    (tmp_path / "prog.py").write_text("print('ran')")
+    (tmp_path / "old.json").write_text("kept")
+    result = run(*arguments)
+    assert (result.returncode, result.stdout) == (2, "")
+    [line] = result.stderr.splitlines()
+    assert cause in line
+    assert (tmp_path / "old.json").read_text() == "kept"
+
+
+DEBUGGED = """\
+    def scale(x, factor):
+        try:
+            x = x * factor
+            print("went on")
+        finally:
+            print("cleaned up")
+        return x
+    scale(1e308, 10.0) * 0.0
+    """
+
+
+def test_pdb_stops_at_each_site_with_the_operands_alive(run):
+    result = run("--pdb", script=DEBUGGED, input="p (x, factor)\nwhere\nc\nc\n")
+    before, _, after = result.stdout.partition("went on")
+    assert "prog.py(3)scale()" in before
+    assert "(1e+308, 10.0)" in before
+    assert "program.py" not in before
+    assert "prog.py(8)<module>()" in after
+
+
+def test_quitting_pdb_ends_the_program_with_clean_up_and_summary(run):
+    result = run("--pdb", script=DEBUGGED, input="q\n")
+    assert "cleaned up" in result.stdout
+    assert "went on\n" not in result.stdout
+    assert "1 fault at 1 site" in result.stderr
+    assert result.returncode == 1

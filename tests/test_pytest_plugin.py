@@ -1,0 +1,312 @@
+"""`pytest --fptrap`, run on small projects of its own."""
+
+import json
+import shlex
+import shutil
+from textwrap import dedent
+from xml.etree import ElementTree
+
+import pytest
+from support import run_python
+
+from fptrap.pytest_plugin import baseline
+from fptrap.settings import SettingsError
+
+MATHS = """\
+def grow(x=1e308):
+    return x * 10
+
+def cancel(x=float("inf")):
+    return x - x
+"""
+
+
+class Project:
+    def __init__(self, path):
+        self.path = path
+        self.write("pyproject.toml", "[tool.pytest.ini_options]\n")
+        self.write("maths.py", MATHS)
+
+    def write(self, name, text):
+        head = "import pytest\nfrom maths import *\n" if name.startswith(("test", "conf")) else ""
+        (self.path / name).write_text(head + dedent(text))
+
+    def run(self, *arguments):
+        """Run pytest, and keep each test's outcomes and failure text from the JUnit file."""
+        plugins = ["-p", "fptrap", *(["-p", "xdist"] if "-n2" in arguments else [])]
+        (junit := self.path / "junit.xml").unlink(missing_ok=True)
+        env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+        command = ["-m", "pytest", *plugins, f"--junitxml={junit}", *arguments]
+        result = run_python(*command, cwd=self.path, env=env, input="p x\nc\n", timeout=120)
+        result.problems = {}
+        for case in ElementTree.parse(junit).iter("testcase") if junit.exists() else ():
+            for problem in case.findall("failure") + case.findall("error"):
+                result.problems[case.get("name")] = problem
+        result.summary = result.stdout.partition("= fptrap =")[2]
+        return result
+
+    def known(self):
+        return sorted(site.function for site in baseline.read(self.path / baseline.DEFAULT_NAME))
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+SUITE = """
+    import subprocess, sys, threading, unittest, warnings
+    from fptrap import FloatingPointFault
+
+    @pytest.fixture
+    def bad_setup():
+        return grow()
+
+    @pytest.fixture
+    def bad_teardown():
+        yield
+        grow()
+
+    def test_clean(): pass
+    def test_plain(): grow()
+    def test_same_site_again(): grow()
+    def test_clean_after(): pass
+    def test_setup(bad_setup): pass
+    def test_teardown(bad_teardown): pass
+    def test_fails_anyway(): assert grow() < 1
+
+    def test_swallows():
+        try:
+            cancel()
+        except BaseException:
+            pass
+
+    def test_skips_afterwards():
+        grow()
+        pytest.skip()
+
+    def test_thread():
+        thread = threading.Thread(target=grow)
+        thread.start(), thread.join()
+
+    def test_child():
+        subprocess.run([sys.executable, "-c", "import maths; maths.grow()"], check=True)
+
+    @pytest.mark.xfail
+    def test_known_to_fail(): assert grow() < 1
+
+    @pytest.mark.fptrap_allow("overflow", reason="on purpose")
+    def test_allowed(): grow()
+
+    @pytest.mark.fptrap_allow("overflow")
+    def test_other_kind_allowed(): cancel()
+
+    @pytest.mark.fptrap_allow("overfow")
+    def test_misspelt_marker(): pass
+
+    def test_warns():
+        with pytest.warns(RuntimeWarning):
+            grow(), warnings.warn("big", RuntimeWarning)
+
+    def test_warns_of_something_else():
+        with pytest.warns(DeprecationWarning):
+            grow(), warnings.warn("old", DeprecationWarning)
+
+    def test_same_site_after_raises():
+        with pytest.raises(OverflowError):
+            int(grow())
+        grow()
+
+    def test_raises():
+        with pytest.raises(OverflowError):
+            int(grow())
+
+    def test_raises_the_fault():
+        with pytest.raises(FloatingPointFault) as caught:
+            grow()
+        assert caught.value.fault.kind == "overflow"
+
+    def test_fixture(fptrap_watch):
+        cancel()
+        assert [fault.kind for fault in fptrap_watch.faults] == ["invalid"]
+
+    class TestOld(unittest.TestCase):
+        def test_unittest(self): grow()
+        def test_assert_raises(self): self.assertRaises(OverflowError, lambda: int(grow()))
+"""
+FAILURES = [
+    *["plain", "same_site_again", "fails_anyway", "swallows", "skips_afterwards", "thread"],
+    *["child", "other_kind_allowed", "warns_of_something_else", "same_site_after_raises"],
+    "unittest",
+]
+
+
+@pytest.mark.parametrize("options", [[], ["-n2"], ["--fptrap-on-fault=raise"]], ids=str)
+def test_exactly_the_tests_with_an_unexpected_fault_fail(project, options):
+    project.write("test_suite.py", SUITE)
+    result = project.run("--fptrap", "--fptrap-json=r.json", *options)
+    outcomes = {
+        name.removeprefix("test_"): problem.tag for name, problem in result.problems.items()
+    }
+    errors = dict.fromkeys(["setup", "teardown", "misspelt_marker"], "error")
+    assert outcomes == dict.fromkeys(FAILURES, "failure") | errors
+    assert "did you mean 'overflow'" in result.problems.pop("test_misspelt_marker").text
+    assert all("born at maths.py" in problem.text for problem in result.problems.values())
+    faults = json.loads((project.path / "r.json").read_text())["faults"]
+    assert {fault["kind"]: fault["count"] for fault in faults} == {"overflow": 12, "invalid": 2}
+    assert result.summary.count("to reproduce") == 2
+
+
+def test_command_in_the_summary_reproduces_the_fault(project):
+    project.write(
+        "test_a.py",
+        """
+        @pytest.mark.parametrize("name", ["it's big", "tiny"])
+        def test_it(name): len(name) < 5 or float("1e-308") / 1e10
+        """,
+    )
+    first = project.run("--fptrap", "--fptrap-trap", "underflow")
+    command = first.summary.partition("to reproduce: pytest ")[2].splitlines()[0]
+    again = project.run(*shlex.split(command))
+    assert list(again.problems) == ["test_it[it's big]"]
+    assert "passed" not in again.stdout
+
+
+@pytest.mark.parametrize("options", [[], ["-n2"]], ids=str)
+def test_faults_at_import_fail_the_run_but_no_test(project, options):
+    project.write("conftest.py", "cancel()")
+    project.write("test_a.py", "BIG = grow()\ndef test_a(): pass")
+    project.write("test_b.py", "def test_b(): pass")
+    result = project.run("--fptrap", *options)
+    assert result.returncode == 1
+    assert "2 passed, 2 errors" in result.stdout
+    assert "overflow in test_a.py (collection)" in result.summary
+    assert "invalid in (start-up)" in result.summary
+
+
+def test_plugin_is_inert_unless_asked(project):
+    project.write(
+        "test_a.py",
+        """
+        import sys
+        def test_a():
+            grow()
+            assert not {"fptrap.watch", "fptrap._fenv", "rich", "psutil"} & set(sys.modules)
+        """,
+    )
+    result = project.run("--strict-markers", "--fptrap-strict")
+    assert (result.returncode, result.summary) == (0, "")
+
+
+@pytest.mark.parametrize("options", [[], ["-n2"]], ids=str)
+def test_marker_watches_its_test_alone(project, options):
+    project.write(
+        "test_a.py",
+        """
+        from fptrap import FE_OVERFLOW
+        @pytest.mark.fptrap(FE_OVERFLOW)
+        def test_marked(): grow()
+        def test_unmarked(): cancel()
+        """,
+    )
+    result = project.run("--strict-markers", *options)
+    assert list(result.problems) == ["test_marked"]
+    assert "1 fault at 1 site" in result.summary
+
+
+def test_worker_that_does_not_report_fails_the_run(project):
+    project.write(
+        "conftest.py",
+        """
+        def pytest_collection_finish(session):
+            if hasattr(session.config, "workerinput"):
+                session.config.pluginmanager.unregister(name="fptrap-gate")
+        """,
+    )
+    project.write("test_a.py", "def test_a(): grow()")
+    result = project.run("--fptrap", "-n2")
+    assert result.returncode == 1
+    assert "gw0, which sent no report" in result.summary
+
+
+def test_pdb_opens_in_the_faulting_frame(project):
+    project.write("test_a.py", "def test_a(): grow(1.5e308)")
+    result = project.run("--fptrap", "--pdb")
+    assert "maths.py(2)grow()" in result.stdout
+    assert "(Pdb) 1.5e+308" in result.stdout
+
+
+TWO_SITES = "def test_grow(): grow()\ndef test_cancel(): cancel()\n"
+
+
+def test_baseline_survives_moves_and_fails_only_the_new_site(project, tmp_path_factory):
+    project.write("test_a.py", TWO_SITES)
+    assert project.run("--fptrap-update-baseline", "-n2").returncode == 0
+    assert project.known() == ["cancel", "grow"]
+    moved = Project(shutil.copytree(project.path, tmp_path_factory.mktemp("other") / "checkout"))
+    moved.write("maths.py", "\n\n" + MATHS.replace("    ", "\t"))
+    assert moved.run("--fptrap").returncode == 0
+    moved.write("test_b.py", "def test_new(): float('1e308') * 7")
+    assert list(moved.run("--fptrap", "-n2").problems) == ["test_new"]
+
+
+def test_only_a_full_update_prunes_and_it_keeps_what_was_skipped(project):
+    project.write("test_a.py", TWO_SITES + "def test_gone(): float('1e308') * 7")
+    project.run("--fptrap-update-baseline")
+    project.write("test_a.py", "def test_grow(): pass\ndef test_cancel(): pytest.skip()")
+    for partial in (["-k", "grow"], ["test_a.py::test_grow"]):
+        result = project.run("--fptrap-update-baseline", *partial)
+        assert project.known() == ["cancel", "grow", "test_gone"]
+        assert "maths.grow: return x * 10" in result.summary
+        assert "test_gone" not in result.summary
+    assert "test_a.test_gone" in project.run("--fptrap").summary
+    project.run("--fptrap-update-baseline")
+    assert project.known() == ["cancel"]
+
+
+def test_bad_settings_and_baselines_stop_the_run_and_are_not_overwritten(project):
+    project.write("test_a.py", TWO_SITES)
+    missing = project.run("--fptrap", "--fptrap-baseline=known.json")
+    assert (missing.returncode, "known.json: there is no such file" in missing.stderr) == (4, True)
+    project.write("known.json", "{")
+    damaged = project.run("--fptrap-update-baseline", "--fptrap-baseline=known.json")
+    assert (damaged.returncode, (project.path / "known.json").read_text()) == (4, "{")
+    project.write("pyproject.toml", "[tool.fptrap]\nstrcit = true")
+    misspelt = project.run("--fptrap")
+    assert (misspelt.returncode, "pyproject.toml" in misspelt.stderr) == (4, True)
+
+
+FORMAT_1 = """{"format": 1, "sites": [
+ {"module": "app", "function": "durée", "source": "a / b", "kind": "invalid", "test": "t.py::t"},
+ {"module": "app", "function": "f", "source": "y.backward()", "kind": "invalid", "forward": "y"}]}
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_baseline_of_format_1_opens_as_editors_save_it(tmp_path, encoding):
+    (path := tmp_path / "b.json").write_text(FORMAT_1, encoding, newline="\r\n")
+    known = baseline.read(path)
+    assert known == {
+        ("app", "durée", "a / b", "invalid", ""): "t.py::t",
+        ("app", "f", "y.backward()", "invalid", "y"): "",
+    }
+    baseline.write(dict(reversed(known.items())), path)
+    assert list(baseline.read(path).items()) == list(known.items())
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "not valid JSON"),
+        ('{\n<<<<<<< HEAD\n"format": 1', "merge conflict"),
+        ("[]", '"format"'),
+        ('{"format": 2}', "newer fptrap"),
+        ('{"format": 1, "faults": []}', '"sites"'),
+        (FORMAT_1.replace('"source"', '"sorce"'), 'site 1 needs a string "source"'),
+        (FORMAT_1.replace("invalid", "nan"), "unknown kind 'nan'"),
+    ],
+)
+def test_damaged_baseline_names_the_file_and_the_cause(tmp_path, text, cause):
+    (path := tmp_path / "b.json").write_text(text, "utf-8")
+    with pytest.raises(SettingsError, match=f"b.json: .*{cause}"):
+        baseline.read(path)
