@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from report_samples import fault, full_fault, full_report, line, quick, reports
+from support import run_python
 
 from fptrap.fault import Location, Process, Report
 from fptrap.report import html, text
@@ -161,7 +162,7 @@ def test_failed_write_leaves_the_old_file_and_names_it(tmp_path):
 import resource
 resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))
 write_text({str(path)!r}, "x" * 100)"""
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    done = run_python("-c", code)
     assert f"File too large: {str(path)!r}" in done.stderr
     assert path.read_text() == "old"
     assert list(tmp_path.iterdir()) == [path]

@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from report_samples import quick
+from support import run_python
 
 from fptrap.fault import NativeFrame
 from fptrap.symbols import NativeStack, dwarf, function_names
@@ -298,7 +299,7 @@ ctypes.CDLL("libstdc++.so.6")
 threading.stack_size(128 * 1024)
 threading.Thread(target=lambda: print(lookup.readable(symbol))).start()
 """
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    done = run_python("-c", code)
     assert (done.returncode, done.stdout) == (0, "at::loop\nFalse False\nat::loop\n")
 
 
@@ -310,5 +311,5 @@ class Last(NativeStack):
         print(self[-1].library)
 last = Last([("/opt/libdemo.so", 1)])
 """
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    done = run_python("-c", code)
     assert (done.stdout, done.stderr) == ("libdemo.so\n", "")
