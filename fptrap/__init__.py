@@ -6,6 +6,16 @@
 Importing this changes nothing in the process, and each name is loaded when it is first used.
 """
 
+from importlib.machinery import PathFinder as _PathFinder
+
+# Python looks in the current folder first, so a checkout hides a copy that is installed.
+if not _PathFinder.find_spec("fptrap._fenv", __path__):
+    raise ImportError(
+        f"{__path__[0]} is not compiled for this Python: run `python -m pip install -e .` in the"
+        " checkout, or leave the checkout's folder to use an installed fptrap",
+        name="fptrap",  # With it, `python -m fptrap` prints one line and no traceback.
+    )
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from fptrap import fenv as fenv
