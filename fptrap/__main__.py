@@ -2,7 +2,10 @@
 
 import sys
 
-from fptrap.cli import main
+from fptrap.imports import preload
 
 if __name__ == "__main__":
+    preload("fptrap.cli")  # the working directory is first on sys.path
+    from fptrap.cli import main
+
     sys.exit(main())

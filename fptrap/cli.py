@@ -6,7 +6,7 @@ import argparse
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
 from fptrap import __version__, options, outputs, settings
@@ -39,6 +39,8 @@ def _parser() -> Parser:
         epilog="Exit status: the program's own if not 0, else 1 if there was a fault, else 0; "
         "2 for a wrong call.",
         allow_abbrev=False,
+        # Asking the terminal for its width would import shutil in every run.
+        formatter_class=lambda prog: argparse.HelpFormatter(prog, width=100),
     )
     add = parser.add_argument
     options.add_options(add)
@@ -104,8 +106,8 @@ def _dispatch(ours: list[str], program: list[str]) -> int:
 
 
 def _run(program: Program, chosen: Settings, debug: bool) -> int:
+    preload("fptrap.watch")
     from fptrap import children
-    from fptrap.children.launch import wrap
     from fptrap.watch import Watch
 
     pid = os.getpid()
@@ -113,17 +115,11 @@ def _run(program: Program, chosen: Settings, debug: bool) -> int:
     watch = Watch(chosen, user_files=program.user_files, fallback=True)
 
     def conclude() -> int:
+        children.close()
         if os.getpid() != pid:  # a forked child has handed its faults over
             return 0
+        watch.notes += chosen.unknown_includes()
         return _sum_up(watch.snapshot(), chosen, watch.shown)
-
-    def exit_now(real: Callable[[int], None], status: int) -> None:
-        try:
-            children.close()
-            verdict = conclude()
-            status = status or verdict
-        finally:
-            real(status)
 
     watch.listeners.append(lambda *_: outputs.write_interim(watch.snapshot, chosen))
     if debug:
@@ -131,7 +127,7 @@ def _run(program: Program, chosen: Settings, debug: bool) -> int:
         from fptrap.debugger import stop_at
 
         watch.listeners.append(stop_at)
-    wrap(os, "_exit", exit_now)
+    children.launch.before_hard_exit(conclude)
     watch.start()
     try:
         outputs.write_interim(watch.snapshot, chosen)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -53,6 +54,17 @@ class Settings:
         places = [location, library_location] if library_location else [location]
         libraries = list(native_libraries)
         return any(patterns.parse(text).matches(kind, places, libraries) for text in self.ignore)
+
+    def unknown_includes(self) -> list[str]:
+        """A note for each package in `include` that cannot be imported, and so changes nothing."""
+        from importlib.util import find_spec
+
+        tops = dict.fromkeys(name.partition(".")[0] for name in self.include)
+        return [
+            f"include names {top!r}, but no package of that name can be imported."
+            for top in tops
+            if not (top in sys.modules or (top and find_spec(top)))
+        ]
 
 
 def load(*, default_action: str = "raise", folder: str | None = None, **arguments: Any) -> Settings:

@@ -75,14 +75,14 @@ def _unfollow(watch: Watch, older: set[object]) -> None:
 
 def collect(watch: Watch) -> None:
     """Give `watch` what its children have found since the last look."""
-    if _inbox:
+    if _inbox and _inbox.has_news():
         with _lock:
             if _open and _open[-1] is watch:
                 _deliver()
 
 
 def _deliver() -> None:
-    if not _inbox:
+    if not (_inbox and _inbox.has_news()):
         return
     news, shown = _inbox.read()
     if not _open:  # a worker that outlived its block
@@ -134,8 +134,10 @@ def _setup_for(watch: Watch) -> str | None:
 
     with _lock:
         try:
-            # Inside the parent's folder, it is removed even if this process is killed.
-            _inbox = _inbox or Inbox(beside=next(iter(delegated.values()), None))
+            if not (_inbox and _inbox.exists()):
+                # Inside the parent's folder, it is removed even if this process is killed.
+                parents = [setup for setup in delegated.values() if os.path.exists(setup)]
+                _inbox = Inbox(beside=parents[0] if parents else None)
             _announce()
             return _inbox.setup(watch.settings, watch.user_files)
         except OSError as error:

@@ -1,6 +1,7 @@
 """The folder, private to the user, through which children hand their faults to the parent.
 
     action       the parent's present action, which a child reads at each new site
+    bell         a byte that children set when there is news, so that asking costs nothing
     stderr       which file the parent's stderr is
     *.setup      the settings for a child, as a Python literal
     PID-*.fault  a count of 8 bytes, then a report as JSON
@@ -37,7 +38,6 @@ _COUNT = struct.Struct("Q")
 
 @dataclass
 class _Message:
-    pid: int
     fault: Fault
     delivered: int = 0
 
@@ -48,9 +48,17 @@ class Inbox:
     def __init__(self, beside: str | None) -> None:
         self._folder = tempfile.mkdtemp(prefix="fptrap-", dir=beside and os.path.dirname(beside))
         self._action = _publish(Path(self._folder, "action"), b"record")
+        self._bell = _publish(Path(self._folder, "bell"), b"0")
         Path(self._folder, "stderr").write_text(_stderr_identity())
         self._setups: dict[str, str] = {}
         self._messages: dict[str, _Message] = {}
+
+    def exists(self) -> bool:
+        """A program may remove the temporary folder that this lies in."""
+        return os.path.isdir(self._folder)
+
+    def has_news(self) -> bool:
+        return self._bell[:] != b"0"
 
     def announce(self, action: str) -> None:
         """Set what children do about a new fault."""
@@ -67,6 +75,7 @@ class Inbox:
 
     def read(self) -> tuple[Report, set[tuple[object, ...]]]:
         """What is new since the last call, oldest first, and the sites that a child has printed."""
+        self._bell[:] = b"0"
         news, shown = Report(backend=""), set[tuple[object, ...]]()
         try:
             names = os.listdir(self._folder)
@@ -102,7 +111,7 @@ class Inbox:
                 news.unwatched += report.unwatched
                 news.notes += report.notes
                 if report.faults:
-                    self._messages[name] = _Message(pid, report.faults[0])
+                    self._messages[name] = _Message(report.faults[0])
                     shown.update([report.faults[0].site] if printed else [])
         message = self._messages.get(name)
         if message and count > message.delivered:
@@ -127,6 +136,9 @@ class Outbox:
     def __init__(self, setup: str) -> None:
         self._setup = Path(setup)
         self._counts: dict[tuple[object, ...], mmap.mmap] = {}
+        self._bell: mmap.mmap | bytearray = bytearray(1)
+        with contextlib.suppress(OSError), self._setup.with_name("bell").open("r+b") as file:
+            self._bell = mmap.mmap(file.fileno(), 0)
 
     def action(self) -> str:
         """What the parent wants done about a new fault."""
@@ -148,11 +160,13 @@ class Outbox:
         path = self._setup.with_name(f"{os.getpid()}-{os.urandom(8).hex()}.fault")
         page = _publish(path, _HEADER.pack(count, shown) + report_json.dumps(report).encode())
         self._counts.update((fault.site, page) for fault in report.faults)
+        self._bell[:] = b"1"
 
     def recount(self, fault: Fault) -> None:
         """Tell the parent that a site has come up again."""
         if page := self._counts.get(fault.site):
             _COUNT.pack_into(page, 0, fault.count)
+            self._bell[:] = b"1"
 
 
 def _publish(path: Path, data: bytes) -> mmap.mmap:

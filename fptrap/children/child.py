@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from fptrap import children
@@ -105,11 +105,5 @@ def _say_goodbye() -> None:
 
 @functools.cache
 def _say_goodbye_at_exit() -> None:
-    def exit_now(real: Callable[[int], None], status: int) -> None:
-        try:
-            _say_goodbye()
-        finally:
-            real(status)
-
     atexit.register(_say_goodbye)
-    launch.wrap(os, "_exit", exit_now)  # how multiprocessing's forked workers end
+    launch.before_hard_exit(_say_goodbye)  # how multiprocessing's forked workers end

@@ -7,20 +7,24 @@ and add two variables to the copy that the child gets. boot/sitecustomize.py tak
 from __future__ import annotations
 
 import _posixsubprocess
+import _thread
+import contextlib
 import functools
 import itertools
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from fptrap.imports import preload
 
 _BOOT = os.fsencode(os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot"))
-_PYTHON = r"(?:\S*/)?(?:python|pypy)[\d.]*t?"
+_PYTHON = r"(?:python|pypy)[\d.]*t?"
 #: Options that keep Python from reading PYTHONPATH or from importing sitecustomize.
 _ISOLATING = rf"{_PYTHON}(?: -[WX] ?\S+| -[bBdiOPqRsuv]+)* -[bBdiOPqRsuv]*([IES])"
+_MOST_SECONDS_TO_FINISH = 10
 
 Environment = dict[bytes, bytes]
 
@@ -87,16 +91,36 @@ def intercept(
         return start(call, ["sh", "-c", command], None)
 
     real_execve = os.execve
-    wrap(_posixsubprocess, "fork_exec", fork_exec)
+    _wrap(_posixsubprocess, "fork_exec", fork_exec)
     if subprocess := sys.modules.get("subprocess"):
         vars(subprocess)["_fork_exec"] = _posixsubprocess.fork_exec
     for name in ("posix_spawn", "posix_spawnp"):
-        wrap(os, name, posix_spawn)
+        _wrap(os, name, posix_spawn)
     for wrapper in (execve, execv, system):
-        wrap(os, wrapper.__name__, wrapper)
+        _wrap(os, wrapper.__name__, wrapper)
 
 
-def wrap(module: Any, name: str, wrapper: Callable[..., Any]) -> None:
+def before_hard_exit(finish: Callable[[], int | None]) -> None:
+    """Have os._exit call `finish` first. What that returns takes the place of a status of 0."""
+
+    def exit_later(real: Callable[[int], None], status: int) -> None:
+        time.sleep(_MOST_SECONDS_TO_FINISH)
+        real(status)
+
+    def exit_now(real: Callable[[int], None], status: int) -> None:
+        try:
+            # A watchdog calls os._exit because the program is stuck, perhaps with a lock we need.
+            with contextlib.suppress(RuntimeError):
+                _thread.start_new_thread(exit_later, (real, status))
+            verdict = finish()
+            status = status or verdict or 0
+        finally:
+            real(status)
+
+    _wrap(os, "_exit", exit_now)
+
+
+def _wrap(module: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Send calls of `module.name` to `wrapper`, with the real function as the first argument."""
     real = getattr(module, name)
 

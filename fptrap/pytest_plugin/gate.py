@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 from collections.abc import Generator
+from itertools import dropwhile
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -16,7 +17,7 @@ import pytest
 
 from fptrap import kinds, options, settings
 from fptrap.errors import BackendError, FloatingPointFault
-from fptrap.fault import Fault, Report
+from fptrap.fault import Fault, Location, Report
 from fptrap.pytest_plugin import PREFIX, baseline
 from fptrap.pytest_plugin.expectations import Expectations
 from fptrap.pytest_plugin.findings import Findings, site_name
@@ -33,7 +34,9 @@ def _settings(config: pytest.Config, given: argparse.Namespace, **overrides: Any
     # A debugger can show the faulting frame only if the test stops there.
     action = "raise" if given.usepdb else None
     arguments |= {"on_fault": action or arguments["on_fault"]} | overrides
-    return settings.load(default_action="record", folder=str(config.rootpath), **arguments)
+    # Without a file of its own, pytest's rootdir can be led astray by the path of a report.
+    folder = config.rootpath if config.inipath else config.invocation_params.dir
+    return settings.load(default_action="record", folder=str(folder), **arguments)
 
 
 def new_watch(
@@ -86,6 +89,7 @@ class Gate:
         with contextlib.suppress(FloatingPointFault):
             watch.stop()
         self._unreported += watch.take()
+        watch.notes += watch.settings.unknown_includes()
         self._findings.add_report(watch.snapshot())
 
     def _close(self) -> None:
@@ -124,6 +128,7 @@ class Gate:
             name, argument = node.nodeid, "".join([str(path), *node.nodeid.partition("::")[1:]])
         label = name if phase == "call" else f"{name} ({phase})".lstrip()
         for fault in faults:
+            fault.python_stack = _without_runner(fault.python_stack)
             self._findings.culprits.setdefault(site_name(fault), {})[label] = argument
         texts = [fault_text(fault) for fault in faults[:_MOST_IN_A_FAILURE]]
         if more := len(faults) - len(texts):
@@ -216,6 +221,12 @@ class Gate:
             self._config.workeroutput["fptrap"] = self._findings.dumps()
         else:
             self.verdict.conclude(session)
+
+
+def _without_runner(stack: list[Location]) -> list[Location]:
+    hooks = [i for i, place in enumerate(stack) if (place.module or "").startswith("pluggy.")]
+    rest = stack[max(hooks, default=-1) + 1 :]
+    return list(dropwhile(lambda place: (place.module or "").startswith("_pytest."), rest))
 
 
 def _names(given: tuple[Any, ...]) -> list[Any]:

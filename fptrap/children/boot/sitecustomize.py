@@ -31,6 +31,8 @@ if os.path.exists(_setup):
         try:
             with open(_setup + "." + str(os.getpid()) + ".unwatched", "w") as _file:
                 _file.write(sys.executable + " (" + str(_error) + ")")
+            with open(os.path.join(os.path.dirname(_setup), "bell"), "r+") as _file:
+                _file.write("1")
         except Exception:
             pass
     finally:
