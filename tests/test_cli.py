@@ -149,6 +149,21 @@ def test_package_run_with_m_is_user_code_although_installed(run, tmp_path):
     assert sites(tmp_path / "r.json") == [("overflow", 2)]
 
 
+def test_include_that_names_no_package_is_pointed_out(run):
+    result = run("--include", "json,scikit-learn", script="")
+    assert result.stderr.count("include names") == 1
+    assert "'scikit-learn'" in result.stderr
+
+
+def test_users_modules_with_standard_names_are_neither_run_nor_displaced(run, tmp_path):
+    for name in ("json", "random", "html", "token", "tempfile", "shlex"):
+        (tmp_path / f"{name}.py").write_text("print('mine:', __name__)")
+    script = f"{FAULT}import os; os.system('true')\nimport random, token"
+    result = run("--json", "r.json", "--html", "r.html", script=script)
+    assert result.stdout == "mine: random\nmine: token\n"
+    assert sites(tmp_path / "r.json") == [("overflow", 2)]
+
+
 def test_project_settings_apply_and_options_replace_them(run, tmp_path):
     (tmp_path / "pyproject.toml").write_text("[tool.fptrap]\nignore = ['prog.py:2']\n")
     assert run(script=FAULT).returncode == 0

@@ -152,6 +152,7 @@ def test_exactly_the_tests_with_an_unexpected_fault_fail(project, options):
     assert outcomes == dict.fromkeys(FAILURES, "failure") | errors
     assert "did you mean 'overflow'" in result.problems.pop("test_misspelt_marker").text
     assert all("born at maths.py" in problem.text for problem in result.problems.values())
+    assert "pluggy" not in result.problems["test_plain"].text
     faults = json.loads((project.path / "r.json").read_text())["faults"]
     assert {fault["kind"]: fault["count"] for fault in faults} == {"overflow": 12, "invalid": 2}
     assert result.summary.count("to reproduce") == 2

@@ -1,7 +1,7 @@
 """Pass a watch on to new programs, through their environment alone.
 
 This process's own environment is never changed: the few calls that start a program are wrapped,
-and add two variables to the copy that the child gets. boot/sitecustomize.py takes them out again.
+and add to the copy that the child gets.
 """
 
 from __future__ import annotations
@@ -10,17 +10,15 @@ import _posixsubprocess
 import _thread
 import contextlib
 import functools
-import itertools
 import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from fptrap.imports import preload
 
-_BOOT = os.fsencode(os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot"))
 _PYTHON = r"(?:python|pypy)[\d.]*t?"
 #: Options that keep Python from reading PYTHONPATH or from importing sitecustomize.
 _ISOLATING = rf"{_PYTHON}(?: -[WX] ?\S+| -[bBdiOPqRsuv]+)* -[bBdiOPqRsuv]*([IES])"
@@ -57,7 +55,7 @@ def intercept(
         try:
             command = Command(words, **how)
             setup = before(command)
-            extended = _extended(env, setup) if setup else None
+            extended = _environment().extended(env, setup) if setup else None
         except (TypeError, ValueError):  # the real call has the right words for bad arguments
             extended = None
         pid = call(extended)
@@ -86,7 +84,7 @@ def intercept(
 
     def system(real: Callable[..., int], command: Any) -> Any:
         def call(env: Environment | None) -> int:
-            return real(_exports(env) + os.fsdecode(command) if env else command)
+            return real(_environment().exports(env) + os.fsdecode(command) if env else command)
 
         return start(call, ["sh", "-c", command], None)
 
@@ -134,30 +132,8 @@ def _wrap(module: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(module, name, wrapped)
 
 
-def _extended(given: Mapping[Any, Any] | list[bytes] | None, setup: str) -> Environment:
-    if isinstance(given, Mapping):
-        env = {os.fsencode(name): os.fsencode(value) for name, value in given.items()}
-    else:
-        entries = _inherited() if given is None else given
-        env = dict(entry.partition(b"=")[::2] for entry in entries)
-    own = env.get(b"PYTHONPATH")
-    env[b"PYTHONPATH"] = _BOOT + b":" + own if own else _BOOT
-    env[b"_FPTRAP_PARENT"] = os.fsencode(setup)
-    return env
+def _environment() -> Any:
+    preload("fptrap.children.environment")
+    from fptrap.children import environment
 
-
-def _inherited() -> list[bytes]:
-    """The C library's environment: os.environ lacks what putenv and native code have set."""
-    preload("ctypes")
-    import ctypes
-
-    environ: Any = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
-    return list(itertools.takewhile(lambda entry: entry is not None, environ)) if environ else []
-
-
-def _exports(env: Environment) -> str:
-    preload("shlex")
-    import shlex
-
-    names = (b"PYTHONPATH", b"_FPTRAP_PARENT")
-    return f"export {shlex.join(os.fsdecode(name + b'=' + env[name]) for name in names)}; "
+    return environment

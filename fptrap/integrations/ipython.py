@@ -9,16 +9,15 @@ import shlex
 from types import FrameType
 from typing import Any
 
-from fptrap.errors import BackendError, FloatingPointFault
-from fptrap.watch import Watch
-
-_notebooks: dict[object, _Notebook] = {}
-
 from fptrap import options, outputs, settings
+from fptrap.errors import BackendError, FloatingPointFault
 from fptrap.fault import Fault, Location
 from fptrap.report.html import fault_html
 from fptrap.report.layout import MOST_CARDS
 from fptrap.report.text import fault_text, print_report
+from fptrap.watch import Watch
+
+_notebooks: dict[object, _Notebook] = {}
 
 
 def load_ipython_extension(shell: Any) -> None:
