@@ -37,4 +37,4 @@ cdef class Array:
 
 cdef int classify_number(double number) noexcept
 cpdef Array of_number(number)
-cpdef Array of_buffer(owner, type base=*)
+cpdef Array of_buffer(owner, base=*)

@@ -7,7 +7,7 @@ Elements are tested by their bits, which raises no exception and vectorises with
 from cpython.buffer cimport PyBUF_RECORDS_RO, PyBuffer_Release
 from cpython.complex cimport PyComplex_ImagAsDouble, PyComplex_RealAsDouble
 from cpython.float cimport PyFloat_AS_DOUBLE
-from cpython.object cimport PyObject
+from cpython.object cimport PyObject, PyTypeObject
 from libc.math cimport isinf, isnan
 from libc.stdint cimport uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcpy, memset
@@ -18,7 +18,7 @@ import sys
 cdef extern from "Python.h":
     int PY_LITTLE_ENDIAN
     int Py_bf_getbuffer
-    void *PyType_GetSlot(type base, int slot)
+    void *PyType_GetSlot(PyTypeObject *base, int slot)
     double PyFloat_Unpack2(const char *bytes, int little_endian)
     void PyErr_Clear()
 
@@ -180,10 +180,11 @@ cpdef Array of_number(number):
     return array
 
 
-cpdef Array of_buffer(owner, type base=None):
+cpdef Array of_buffer(owner, base=None):
     """The view of a buffer of floats, or None. With `base`, a subclass's __buffer__ is not run."""
     cdef Py_buffer buffer
-    cdef BufferGetter get = <BufferGetter>PyType_GetSlot(base or type(owner), Py_bf_getbuffer)
+    kind = type(owner) if base is None else base
+    cdef BufferGetter get = <BufferGetter>PyType_GetSlot(<PyTypeObject *>kind, Py_bf_getbuffer)
     if not get or get(<PyObject *>owner, &buffer, PyBUF_RECORDS_RO):
         PyErr_Clear()
         return None

@@ -57,6 +57,8 @@ class Ledger:
         self.fault_sites: dict[tuple[object, ...], Fault] = {}
         self.contained_sites: dict[tuple[object, ...], Fault] = {}
         self.deliveries: list[Delivery] = []
+        #: How many births have reached user code, whether reported or excused.
+        self.births = 0
 
     def watches(self, kind: str) -> bool:
         return kind in self.settings.trap or kind not in kinds.IEEE

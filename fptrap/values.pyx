@@ -44,7 +44,7 @@ cdef list closed = [
 cut_short = False
 
 
-def register(type base, make_view):
+def register(base, make_view):
     """Teach the search a type, and its subclasses.
 
     `make_view(value)` returns an Array, a list of values to look into instead, or None.
@@ -58,7 +58,7 @@ def register_constants(*numbers):
     constants.update({id(number): number for number in numbers})
 
 
-cdef tuple treatment_of(type kind):
+cdef tuple treatment_of(kind):
     # Keyed by address: a metaclass may hash as it likes. The entry keeps the class alive.
     key = <size_t><PyObject *>kind
     known = treatments.get(key)
@@ -69,11 +69,11 @@ cdef tuple treatment_of(type kind):
     return <tuple>known
 
 
-cdef bint derives(type kind, base) noexcept:
-    return PyType_IsSubtype(kind, base)
+cdef bint derives(kind, base) noexcept:
+    return PyType_IsSubtype(<type>kind, <type>base)
 
 
-cdef tuple choose_treatment(type kind):
+cdef tuple choose_treatment(kind):
     if derives(kind, float) or derives(kind, complex):
         return NUMBER, None
     bases = type.__dict__["__mro__"].__get__(kind)

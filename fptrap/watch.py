@@ -140,11 +140,12 @@ class Watch(Ledger):
     def take(self) -> list[Fault]:
         """The faults so far, which are then forgotten."""
         faults = self.faults
-        self.fault_sites, self.deliveries = {}, []
+        self.fault_sites, self.deliveries, self.births = {}, [], 0
         return faults
 
     def absorb(self, fault: Fault, shown: bool = False) -> None:
         """Add a fault or a contained event of another process, which may have `shown` it."""
+        self.births += not fault.reason
         fault.reason = fault.reason or self.excuse(fault, None)
         if fault.reason:
             self.contain(fault, fault.count)

@@ -29,6 +29,10 @@ cdef struct Instruction:
     bint jumps
     # Whether it may do arithmetic, so that flags have to be polled after it.
     bint computes
+    bint is_matmul
+    # For the flags sensor: what was last called here, and whether its flags go unseen.
+    void *callee
+    bint callee_hides_flags
     # For the hooks: switched off here, and how many idle events to sit out before that.
     bint disabled
     int credit

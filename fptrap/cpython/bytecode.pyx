@@ -72,6 +72,7 @@ FRAMES_READABLE = bool(FP_FRAMES_READABLE)
 
 #: The symbol of each argument of BINARY_OP.
 SYMBOLS = [symbol for _, symbol in opcode._nb_ops]
+cdef int MATMUL = SYMBOLS.index("@"), MATMUL_IN_PLACE = SYMBOLS.index("@=")
 cdef int SUBSCRIPT = SYMBOLS.index("[]") if "[]" in SYMBOLS else -1
 
 cdef str OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -198,6 +199,8 @@ cdef class CodeMap:
             instruction.role = roles[instruction.opcode]
             if instruction.opcode == BINARY_OP and argument == SUBSCRIPT:
                 instruction.role = FETCH
+            if instruction.opcode == BINARY_OP:
+                instruction.is_matmul = argument == MATMUL or argument == MATMUL_IN_PLACE
             effect = stack_effect(instruction, False)
             if instruction.role == STORE:
                 instruction.operands = stored_operands[instruction.opcode]

@@ -11,6 +11,7 @@ enum { THEIR_OPCODES = 1, OUR_OPCODES = 2 };
 static int (*our_hook)(PyFrameObject *, int, PyObject *);
 static int (*when_displaced)(void *);
 static int was_displaced;
+static uint64_t newest_thread;
 
 /* One wrapper for each trace function that we chain to, so that threads need no state. */
 #define WRAPPERS 6
@@ -26,8 +27,10 @@ static int dispatch(int index, PyObject *object, PyFrameObject *frame, int what,
         if (failed)
             return failed;
     }
-    if (was_displaced) {
+    uint64_t newest = PyInterpreterState_ThreadHead(PyInterpreterState_Get())->id;
+    if (was_displaced || newest > newest_thread) {
         was_displaced = 0;
+        newest_thread = Py_MAX(newest, newest_thread);
         when_displaced(NULL);
     }
     if (what == PyTrace_LINE && opcodes)
@@ -102,21 +105,18 @@ static int profile_once(PyObject *object, PyFrameObject *frame, int what, PyObje
     return when_displaced(NULL);
 }
 
-/* The events come before the change. A pending call serves the main thread, and a profile
+/* The event comes before the change. A pending call serves the main thread, and a profile
    function the others. */
 static int audit(const char *event, PyObject *arguments, void *unused)
 {
-    int tracer = !strcmp(event, "sys.settrace");
-    if (!tracer && strcmp(event, "_thread.start_new_thread"))
+    if (strcmp(event, "sys.settrace"))
         return 0;
+    PyThreadState *thread = PyThreadState_Get();
     was_displaced = 1;
-    if (tracer) {
-        PyThreadState *thread = PyThreadState_Get();
-        clear_opcodes(thread);
-        if (!thread->c_profilefunc)
-            thread->c_profilefunc = profile_once;
-        Py_AddPendingCall(when_displaced, NULL);
-    }
+    clear_opcodes(thread);
+    if (!thread->c_profilefunc)
+        thread->c_profilefunc = profile_once;
+    Py_AddPendingCall(when_displaced, NULL);
     return 0;
 }
 

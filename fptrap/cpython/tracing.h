@@ -9,7 +9,7 @@
 #define FP_USES_TRACING (PY_VERSION_HEX < 0x030C0000)
 
 /* `hook` never sees line events, only opcode events. `displaced` is called with the GIL after a
-   new thread or another tracer has come, from the first call of fp_trace_notice_others on. */
+   new thread has come, and from the first call of fp_trace_notice_others on, another tracer. */
 void fp_trace_init(int (*hook)(PyFrameObject *, int, PyObject *), int (*displaced)(void *));
 void fp_trace_notice_others(void);
 void fp_trace_thread(PyThreadState *thread);

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Integration", "active", "start", "stop", "when_imported"]
 
-_LIBRARIES = ("numpy", "ctypes", "cffi", "numba", "torch")
+_LIBRARIES = ("numpy", "pandas", "ctypes", "cffi", "numba", "torch")
 
 #: Those that have been started.
 active: list[Integration] = []

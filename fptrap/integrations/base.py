@@ -36,6 +36,10 @@ class Integration:
         """Whether this is compiled code that may write its results into its arguments."""
         return False
 
+    def hides_flags(self, callee: object) -> bool:
+        """Whether this compiled function may compute in other threads, or clears its flags."""
+        return False
+
     def excuse(self, suspect: Suspect, frame: FrameType) -> str | None:
         """Why a birth that has reached the user's frame is contained all the same."""
         return None

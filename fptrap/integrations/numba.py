@@ -6,7 +6,7 @@ from llvmlite import binding
 from numba.core.dispatcher import Dispatcher
 from numba.np.ufunc.dufunc import DUFunc
 
-from fptrap import _fenv, values
+from fptrap import _fenv, judge, values
 from fptrap.integrations.base import Integration
 
 
@@ -16,6 +16,12 @@ class _Numba(Integration):
 
     def is_foreign(self, callee: object) -> bool:
         return issubclass(type(callee), Dispatcher)
+
+    def hides_flags(self, callee: object) -> bool:
+        # A kernel's result proves nothing, since kernels often store NaN for a missing value.
+        if self.is_foreign(callee) and vars(callee)["targetoptions"].get("parallel"):
+            judge.unwatched("the worker threads of parallel Numba functions")
+        return False
 
 
 # This serves what is compiled from now on. Older code is reached by a pending call, a bit later.

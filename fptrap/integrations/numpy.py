@@ -20,6 +20,7 @@ from fptrap.settings import Settings
 _ERRSTATE_KEYS = {kinds.DIVBYZERO: "divide", kinds.OVERFLOW: "over", kinds.INVALID: "invalid"}
 #: How far below a `with` an errstate is looked for: in an ExitStack, say, or a contextmanager.
 _WRAPPING_DEPTH = 7
+_USING_BLAS = (np.dot, np.vdot, np.inner, np.ndarray.dot)
 #: The modules of the wrapper that `@np.errstate(...)` makes, in NumPy 2 and 1.
 _DECORATORS = ("numpy._core._ufunc_config", "contextlib")
 
@@ -75,13 +76,18 @@ def _may_wrap(value: object) -> bool:
 
 
 class _Numpy(Integration):
-    selectors = frozenset(("where", "select", "nan_to_num", "fillna", "masked_invalid"))
+    selectors = frozenset(("where", "select", "nan_to_num", "masked_invalid"))
 
     def start(self, settings: Settings) -> None:
         when_imported("numpy.ma", _register_masked)
 
     def is_elementwise(self, callee: object) -> bool:
         return type(callee) is np.ufunc and callee.signature is None
+
+    def hides_flags(self, callee: object) -> bool:
+        if type(callee) is np.ufunc:  # Those of LAPACK and of scipy.special clear them.
+            return callee.signature is not None or vars(np).get(callee.__name__) is not callee
+        return type(callee).__name__ == "fortran" or any(callee is each for each in _USING_BLAS)
 
     def excuse(self, suspect: Suspect, frame: FrameType) -> str | None:
         key = _ERRSTATE_KEYS.get(suspect.kind)

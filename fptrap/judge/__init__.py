@@ -3,7 +3,7 @@
     court     what the hooks call
     confirm   did the instruction make a NaN or an Inf?
     follow    does that value reach user code?
-    thorough  bad results that no sensor announced
+    by_value  bad results that no sensor announced
     verdict   fault or contained, after the user's ignores
     facts     the Fault that is reported
 
@@ -23,7 +23,6 @@ from fptrap.judge.follow import enclosing_selector, is_user
 from fptrap.judge.suspect import Suspect
 from fptrap.sensors import steps
 from fptrap.sensors.steps import Until, has_events, post, take_events
-from fptrap.sensors.steps import births_so_far as births
 from fptrap.stacks import Stack
 
 __all__ = [
@@ -66,6 +65,12 @@ def watching() -> bool:
     return not _fenv.is_paused() and scope.ledger_for()[0] is not None
 
 
+def births() -> int:
+    """How many births the present watch has reported or excused since its faults were taken."""
+    ledger, _ = scope.ledger_for()
+    return ledger.births if ledger else 0
+
+
 def suspects() -> list[Suspect]:
     """This thread's confirmed births that are still inside library frames, oldest first."""
     waiting = steps.steps_from(steps.program_frame())
@@ -99,8 +104,8 @@ def convict(event: Event, stack: Stack) -> Fault | None:
     return escape(suspect)
 
 
-def contain(event: Event, reason: str) -> None:
-    dismiss(Suspect(event, steps.capture(), dict(event.facts or {})), reason)
+def contain(event: Event, reason: str, stack: Stack | None = None) -> None:
+    dismiss(Suspect(event, stack or steps.capture(), dict(event.facts or {})), reason)
 
 
 def raise_pending() -> None:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+
 from fptrap import integrations, kinds, scope
 from fptrap._arrays import INF, NAN, SIGNED_NAN, Array
 from fptrap._fenv import Cause, Event
@@ -9,6 +12,7 @@ from fptrap.cpython.bytecode import Role
 from fptrap.judge import usercode
 from fptrap.judge.operation import Operation
 from fptrap.judge.suspect import Suspect
+from fptrap.sensors import instruction
 from fptrap.values import Floats, Search
 
 FINITE = "the result is finite"
@@ -16,8 +20,28 @@ PASSED_ON = "an existing NaN or Inf was compared or converted"
 IN_INPUTS = "the inputs already held what the result shows"
 
 
-def confirm(suspect: Suspect, operation: Operation) -> str | None:
-    """Set the suspect's carrier, or return why it is contained."""
+def confirm(suspects: list[Suspect], operation: Operation) -> dict[Suspect, str | None]:
+    """For each suspect of one instruction, why it is contained; or None, and its carrier is set."""
+    reasons = {suspect: _confirm(suspect, operation) for suspect in suspects}
+    # An Inf may turn into a NaN before the call is over, as in an unstable filter.
+    for infinity, nan in itertools.combinations(suspects, 2):
+        vanished = infinity.bits == INF and reasons[infinity] == FINITE
+        if vanished and not reasons[nan] and _is_made_from_inf(nan, operation):
+            infinity.bits, infinity.carrier = NAN | INF, nan.carrier
+            reasons[infinity], reasons[nan] = None, "it follows from an Inf of the same call"
+    return reasons
+
+
+def _is_made_from_inf(suspect: Suspect, operation: Operation) -> bool:
+    if suspect.kind != kinds.INVALID or not suspect.carrier or operation.is_elementwise:
+        return False
+    trapped = instruction.decode(suspect.event.operation, suspect.kind)
+    if trapped and trapped.operands and not any(map(math.isinf, trapped.operands)):
+        return False
+    return not Search(operation.inputs, INF, Floats.IN_LISTS).bad
+
+
+def _confirm(suspect: Suspect, operation: Operation) -> str | None:
     event = suspect.event
     if event.value is not None or event.cause == Cause.VALUE:
         suspect.take_value()

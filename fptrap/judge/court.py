@@ -8,18 +8,18 @@ from types import FrameType
 from fptrap import integrations, kinds, scope, stacks
 from fptrap._fenv import Cause, Event
 from fptrap.cpython import expressions
-from fptrap.judge import confirm, follow, facts, thorough, verdict
+from fptrap.judge import by_value, confirm, follow, facts, verdict
+from fptrap.judge.by_value import hides_flags
 from fptrap.judge.follow import returned
 from fptrap.judge.operation import Operation
 from fptrap.judge.suspect import Suspect
 from fptrap.judge.usercode import classify
-from fptrap.ledger import Ledger
 from fptrap.sensors import steps
 from fptrap.sensors.steps import Step, Until
 from fptrap.sensors.threads import refresh as attend
 from fptrap.values import Floats, Search
 
-__all__ = ["attend", "called_back", "classify", "completed", "failed", "interrupted", "returned"]
+__all__ = ["attend", "called_back", "classify", "completed", "failed", "hides_flags", "interrupted", "returned"]
 
 
 def completed(step: Step, result: object) -> None:
@@ -28,20 +28,22 @@ def completed(step: Step, result: object) -> None:
     for suspect in step.suspects:
         if not suspect.settled:
             follow.arrived(suspect, operation)
-    for suspect, ledger in _open_cases(step):
-        if reason := confirm.confirm(suspect, operation):
+    if step.unflagged and not step.events:
+        step.events.extend(by_value.hidden_events(operation))
+    for suspect, reason in confirm.confirm(_open_cases(step, operation), operation).items():
+        if reason:
             verdict.contain(suspect, reason)
         else:
-            _note_birth(suspect, operation, ledger)
+            _note_birth(suspect, operation)
             follow.begin(suspect, step)
     if step.checked:
-        thorough.check(operation)
+        by_value.check_thoroughly(operation)
 
 
 def interrupted(step: Step, error: BaseException) -> None:
     """An instruction has raised, or an exception has come up in a frame that is followed."""
     follow.interrupted(step, error)
-    for suspect, _ in _open_cases(step):
+    for suspect in _open_cases(step):
         verdict.contain(suspect, "the call raised by itself")
 
 
@@ -64,7 +66,7 @@ def _judge_by_parameters(event: Event, step: Step, callback: Step) -> None:
         callback.delivery = callback.delivery or verdict.convict(suspect, step.frame)[1]
 
 
-def _open_cases(step: Step) -> list[tuple[Suspect, Ledger]]:
+def _open_cases(step: Step, operation: Operation | None = None) -> list[Suspect]:
     """The step's events that a value has to decide. Those that need none get their verdict here."""
     cases = []
     stack = stacks.capture(step.frame, step.offset) if step.events else []
@@ -78,29 +80,33 @@ def _open_cases(step: Step) -> list[tuple[Suspect, Ledger]]:
             _describe(suspect, step.frame)
             step.delivery = verdict.convict(suspect, step.frame)[1]
         elif ledger and ledger.is_strict(event.kind):
-            event.claimed = True
-            _convict_strictly(suspect, step)
+            _convict_strictly(suspect, step, operation)
         elif ledger:
-            cases.append((suspect, ledger))
+            cases.append(suspect)
     return cases
 
 
-def _convict_strictly(suspect: Suspect, step: Step) -> None:
+def _convict_strictly(suspect: Suspect, step: Step, operation: Operation | None) -> None:
     frame: FrameType | None = step.frame
     while frame and not follow.is_user(frame):
         frame = frame.f_back
-    _describe(suspect, step.frame)
+    if operation and suspect.kind in kinds.DEFAULT:
+        confirm.confirm([suspect], operation)
+    suspect.confirmed = suspect.carrier is not None
+    _note_birth(suspect, operation or Operation(step, None))
     _, delivery = verdict.convict(suspect, frame or step.frame)
     if delivery and frame:
         target = step if frame is step.frame else steps.wait(frame, Until.NEXT)
         target.delivery = target.delivery or delivery
 
 
-def _note_birth(suspect: Suspect, operation: Operation, ledger: Ledger) -> None:
+def _note_birth(suspect: Suspect, operation: Operation) -> None:
     suspect.event.claimed = True
+    if not suspect.carrier and not suspect.event.operation and operation.name:
+        suspect.facts.setdefault("operation", operation.name)
     if suspect.carrier:
         suspect.born_in = type(suspect.carrier.owner)
-        if verdict.needs_facts(suspect, ledger):
+        if verdict.needs_facts(suspect):
             if suspect.event.cause != Cause.VALUE:
                 seen = facts.of_operation(operation, suspect.carrier, suspect.bits)
                 suspect.facts = seen | suspect.facts

@@ -41,7 +41,8 @@ def number_text(number: complex, dtype: str | None) -> str:
 
 def _operation_facts(name: str, operands: Sequence[str]) -> dict[str, Any]:
     if name in _SYMBOLS and len(operands) == 2:
-        expression = f" {_SYMBOLS[name]} ".join(operands)
+        left = f"({operands[0]})" if name == "power" and operands[0][0] == "-" else operands[0]
+        expression = f"{left} {_SYMBOLS[name]} {operands[1]}"
     elif name == "fma":
         expression = "{} * {} + {}".format(*operands)
     else:
@@ -62,7 +63,8 @@ def of_operation(operation: Operation, carrier: Array, bits: int) -> dict[str, A
     if not (name and operation.is_exact and numbers) or overwritten:
         return facts
     # A function of a few scalars, such as math.exp, has operands just as an elementwise one has.
-    if not operation.is_elementwise and (carrier.shape or any(view.shape for view in views)):
+    is_scalar = not carrier.shape and not any(view.shape for view in views)
+    if not (operation.is_elementwise or is_scalar or name == "astype"):
         return facts
     complete = len(numbers) == len(operation.inputs) or not operation.symbol
     index = carrier.first_birth(views, bits)

@@ -141,7 +141,7 @@ def arrived(suspect: Suspect, operation: Operation) -> None:
     if not found and (suspect.stored or not operation.has_result):
         found = _new_values(suspect, [*operation.inputs, operation.callee]).bad
     if found:
-        suspect.carrier = found[0]
+        suspect.carrier, suspect.result = found[0], operation.result
     # A result that could not be read, such as that of an `await`, was bad when it was returned.
     if found or not (operation.has_result or suspect.stored):
         reach_user(suspect, step)
@@ -188,7 +188,7 @@ def _hand_over(suspect: Suspect, step: Step) -> None:
     if frame:
         suspect.stack = suspect.stack + steps.capture(frame)
     if frame and not is_user(frame):
-        suspect.carrier = None
+        suspect.carrier = suspect.result = None
         _add(steps.wait_in_other_thread(frame, Until.EXIT), suspect)
     else:
         _convict(suspect, step)

@@ -35,6 +35,8 @@ class Suspect:
     confirmed: bool = True
     #: The data that shows the fault, held only while the suspect is in user code.
     carrier: Array | None = None
+    #: The result that user code got, of which the carrier may be only a part.
+    result: object = None
     #: The type of the value in which the birth was first seen.
     born_in: type | None = None
     #: The ids of the operands that held an Inf.
@@ -45,15 +47,15 @@ class Suspect:
     stored: bool = False
     #: Whether it has had its verdict.
     settled: bool = False
+    #: What a value must hold to show it.
+    bits: int = field(init=False)
 
     @property
     def kind(self) -> str:
         return self.event.kind
 
-    @property
-    def bits(self) -> int:
-        """What a value must hold to confirm the kind."""
-        return _BITS.get(self.event.kind, INF)
+    def __post_init__(self) -> None:
+        self.bits = _BITS.get(self.event.kind, INF)
 
     def take_value(self) -> None:
         """Make the value that an integration gave with the event the carrier."""

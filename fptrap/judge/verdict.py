@@ -21,8 +21,11 @@ def site_of(suspect: Suspect) -> tuple[object, ...]:
     return suspect.kind, location.file, location.line, forward and (forward.file, forward.line)
 
 
-def needs_facts(suspect: Suspect, ledger: Ledger) -> bool:
+def needs_facts(suspect: Suspect) -> bool:
     """Whether this occurrence would be shown. A repeat is only counted, unless it is raised."""
+    ledger, _ = scope.ledger_for(suspect.kind)
+    if ledger is None:
+        return False
     return ledger.settings.on_fault == "raise" or site_of(suspect) not in ledger.fault_sites
 
 
@@ -50,10 +53,11 @@ def convict(
     steps.count_birth()
     if ledger is None:
         return None, None
+    ledger.births += 1
     if reason := _excuse(suspect, frame, ledger):
         contain(suspect, reason)
         return None, None
-    if needs_facts(suspect, ledger):
+    if needs_facts(suspect):
         fault = facts.build(suspect, ledger)
     else:
         fault = ledger.fault_sites[site_of(suspect)]

@@ -9,6 +9,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 
 from cpython.exc cimport PyErr_Fetch, PyErr_Restore
 from cpython.object cimport PyObject
+from cpython.type cimport PyType_IsSubtype
 
 from .. cimport _fenv, values
 from .._arrays cimport INF, NAN
@@ -96,6 +97,8 @@ cdef class Step:
     cdef public list operands
     #: Whether thorough mode is to look at the result, and how many births there were before it.
     cdef public bint checked
+    #: Whether the instruction's flags cannot be seen, so that its result has to tell.
+    cdef readonly bint unflagged
     cdef readonly Py_ssize_t births
     #: What to raise in the frame: an object whose take() gives the exception once.
     cdef public object delivery
@@ -208,7 +211,6 @@ def count_birth():
 
 
 def births_so_far():
-    """How many births have reached user code in this process, whether reported or excused."""
     return births
 
 
@@ -390,7 +392,7 @@ cdef object finish(Step step, int offset):
         top = fp_frame_slot(<PyFrameObject *>step.frame, reached.depth - 1)
     result = <object>top if top else UNKNOWN
     error = None
-    if step.events or step.suspects or (step.checked and looks_bad(result)):
+    if step.events or step.suspects or ((step.checked or step.unflagged) and looks_bad(result)):
         error = ask(judge.completed, (step, result))
     if error is None and step.delivery is not None:
         if just_done or raising.same_handler(step.frame.f_code, step.offset, offset):
@@ -411,11 +413,10 @@ cdef bint looks_bad(result) noexcept:
 cdef int prepare(frame, CodeMap mapped, int offset) except -1:
     """Hold the operands of an instruction that is about to run under polling."""
     cdef Instruction *instruction = mapped.at(offset)
-    cdef bint checked = thorough and mapped.origin == USER
-    if instruction.role != CALL and not (checked and instruction.role == OPERATOR):
+    if not needs_operands(mapped, instruction):
         return 0
     cdef list operands = mapped.operands(frame, offset)
-    cdef bint is_python = False
+    cdef bint checked = thorough and mapped.origin == USER, is_python = False
     if operands and instruction.role == CALL:
         kind = type(operands[0])
         is_python = kind is FunctionType or kind is MethodType
@@ -423,7 +424,8 @@ cdef int prepare(frame, CodeMap mapped, int offset) except -1:
         if kind is BuiltinFunctionType or kind is METHOD_DESCRIPTOR:
             if operands[0].__name__ in ("resize", "getrefcount"):
                 return 0
-    if not checked and (is_python or not polls_libraries):
+    cdef bint unflagged = polled_flags and not is_python and hides_flags(instruction, operands)
+    if not (checked or unflagged or (instruction.role == CALL and not is_python)):
         return 0
     if is_python:
         # pandas tells a chained assignment by the reference count of a temporary.
@@ -431,10 +433,48 @@ cdef int prepare(frame, CodeMap mapped, int offset) except -1:
             operand for operand in operands if Py_REFCNT(operand) > 3 or looks_bad(operand)
         ]
     cdef Step step = wait(frame, NEXT, offset)
-    step.operands, step.checked = operands, checked
+    step.operands, step.checked, step.unflagged = operands, checked, unflagged
     return 0
 
 
+cdef inline bint needs_operands(CodeMap mapped, Instruction *instruction) noexcept:
+    if instruction.role != OPERATOR:
+        return instruction.role == CALL
+    if thorough and mapped.origin == USER:
+        return True
+    return polled_flags and (instruction.is_matmul or threaded_type is not None)
+
+
+cdef bint hides_flags(Instruction *instruction, list operands) except -1:
+    if not operands:
+        return False
+    if threaded_type is not None:
+        for operand in operands:
+            if PyType_IsSubtype(<type>type(operand), <type>threaded_type):
+                return True
+    if instruction.role != CALL:
+        return instruction.is_matmul
+    # The address is only compared. Should another callee get it, one verdict is stale.
+    if instruction.callee != <void *>operands[0]:
+        instruction.callee = <void *>operands[0]
+        saved = _fenv.pause()
+        try:
+            instruction.callee_hides_flags = judge.hides_flags(operands[0])
+        finally:
+            _fenv.resume(saved)
+    return instruction.callee_hides_flags
+
+
+def set_threaded_type(kind):
+    """Name the type of array on which any operation may run in other threads, or None."""
+    global threaded_type
+    threaded_type = kind
+    if polled_flags:
+        forget_origins()
+        hooks.set_polling(True)
+
+
+cdef object threaded_type = None
 cdef object METHOD_DESCRIPTOR = type(list.append)
 
 
@@ -524,9 +564,7 @@ cdef class Router(hooks.Listener):
         cdef Instruction *instruction = mapped.at(offset)
         if not (polls_libraries or thorough) or mapped.origin < LIBRARY:
             return False
-        if not FP_FRAMES_READABLE or instruction.role == CALL:
-            return True
-        if thorough and instruction.role == OPERATOR:
+        if not FP_FRAMES_READABLE or needs_operands(mapped, instruction):
             return True
         return instruction.previous >= 0 and mapped.units[instruction.previous].computes
 

@@ -1,0 +1,84 @@
+"""Bad results from clean inputs that no sensor announced.
+
+Thorough mode looks at every result in user code. The flags backend looks at the results of those
+operations whose flags it cannot see, because they run in other threads or clear them.
+"""
+
+from __future__ import annotations
+
+from fptrap import integrations, kinds, scope, stacks
+from fptrap._arrays import INF, NAN, Array
+from fptrap._fenv import Cause, Event
+from fptrap.judge import follow, facts, verdict
+from fptrap.judge.operation import Operation
+from fptrap.judge.suspect import Suspect
+from fptrap.sensors import steps
+from fptrap.values import Floats, Search
+
+#: These give memory that nobody has written, or hand out a value that was made elsewhere.
+_MAKE_NOTHING = frozenset(
+    "empty empty_like empty_strided empty_permuted new_empty new_empty_strided ndarray Tensor"
+    " FloatTensor DoubleTensor masked_all masked_all_like next anext send getattr globals locals"
+    " vars eval result".split()
+)
+_SPELLINGS = frozenset(("nan", "inf", "infinity"))
+
+
+def check_thoroughly(operation: Operation) -> None:
+    step = operation.step
+    ledger, _ = scope.ledger_for()
+    if ledger is None or not ledger.by_value:
+        return
+    result = _bad_result(operation)
+    # An object that is called, such as a model or an interpolator, brings its own inputs.
+    inputs = [*operation.inputs, operation.callee]
+    if not result or Search(inputs, NAN | INF, Floats.OUTSIDE_OBJECTS).bad:
+        return
+    suspect = Suspect(Event(kinds.NONFINITE), stacks.capture(step.frame, step.offset))
+    suspect.carrier, suspect.result = result, operation.result
+    if verdict.needs_facts(suspect):
+        suspect.facts = facts.of_operation(operation, result, suspect.bits)
+    follow.reach_user(suspect, step)
+
+
+def hides_flags(callee: object) -> bool:
+    return any(integration.hides_flags(callee) for integration in integrations.active)
+
+
+def hidden_events(operation: Operation) -> list[Event]:
+    """The flags that a result shows to have been raised. They are then judged as any others."""
+    result = _bad_result(operation)
+    if not result or not operation.is_exact:
+        return []
+    inputs = Search(operation.inputs, NAN | INF, Floats.OUTSIDE_OBJECTS).bad
+    if inputs and not operation.is_elementwise:
+        return []
+    found = []
+    if (index := result.first_birth(inputs, INF)) is not None:
+        # From finite operands an Inf is a pole or an overflow, and poles lie at small integers.
+        views = filter(result.accepts, operation.input_views if operation.is_elementwise else ())
+        operands = [view.item(index) for view in views]
+        at_pole = any(each in (0, -1) for each in operands[-1:]) or operands == [1]
+        found.append(kinds.DIVBYZERO if at_pole else kinds.OVERFLOW)
+    if result.first_birth(inputs, NAN) is not None:
+        found.append(kinds.INVALID)
+    return [Event(kind, cause=Cause.FLAG) for kind in found]
+
+
+def _bad_result(operation: Operation) -> Array | None:
+    # A birth since the instruction began, in a callback say, explains the result.
+    if operation.step.births != steps.births_so_far() or operation.name in _MAKE_NOTHING:
+        return None
+    found = Search([operation.result], NAN | INF, Floats.OUTSIDE_OBJECTS).bad
+    return found[0] if found and not _spells_constant(operation.inputs) else None
+
+
+def _spells_constant(inputs: list[object], depth: int = 3) -> bool:
+    for value in inputs:
+        if type(value) is str and len(value) < 20:
+            if value.strip(" \n+-").lower() in _SPELLINGS:
+                return True
+        elif type(value) in (list, tuple) and depth:
+            if _spells_constant(value, depth - 1):  # type: ignore[arg-type]
+                return True
+    return False

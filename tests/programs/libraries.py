@@ -1,0 +1,137 @@
+"""Cases with SciPy, pandas, scikit-learn and Numba. See cases.py."""
+
+import numba
+import numpy as np
+import pandas as pd
+from scipy import integrate, optimize, signal, sparse, spatial, special, stats
+from sklearn import decomposition, impute, linear_model, metrics, pipeline, preprocessing
+
+ROWS = np.random.default_rng(0).normal(size=(30, 4))
+SALES = pd.DataFrame(
+    {"shop": [1, 1, 2, 2, 3], "sold": [3.0, np.nan, 0.0, 5.0, 2.0], "days": [1.0, 2, 0, 4, 1]}
+)
+
+
+def special_function_overflows():
+    return special.gamma(np.array([3.0, 200.0]))  # FAULT overflow
+
+
+def filter_turns_its_inf_into_nan():
+    return signal.lfilter([1.0], [1.0, -4.0, 5.0, -3.0], np.ones(5000))[-1]  # FAULT overflow
+
+
+def zscore_of_a_constant():
+    return stats.zscore(np.zeros(5))  # FAULT invalid
+
+
+def cosine_distance_to_the_origin():
+    return spatial.distance.cosine(np.zeros(3), np.ones(3))  # FAULT invalid
+
+
+def sparse_matrix_holds_it():
+    return (sparse.csr_array(ROWS * 1e300) * 1e300).data[:2]  # FAULT overflow
+
+
+def birth_in_a_callback():
+    def drain(level, time):
+        return -np.sqrt(level - 2)  # FAULT invalid
+
+    return integrate.odeint(drain, [1.0], [0.0, 0.1])
+
+
+def estimator_stores_it_in_self():
+    model = decomposition.PCA(2)
+    model.fit(np.ones((6, 3)))  # FAULT invalid
+    return model.explained_variance_ratio_
+
+
+def pandas_division_beside_missing_values():
+    return SALES["sold"] / SALES["days"]  # FAULT invalid
+
+
+def pandas_ufunc():
+    return np.log(SALES[["days"]])  # FAULT divbyzero
+
+
+def pandas_percent_change_from_zero():
+    return SALES["days"].pct_change()  # FAULT divbyzero
+
+
+def pandas_fills_it_at_once():
+    return (SALES["sold"] / SALES["days"]).fillna(0)
+
+
+def pandas_missing_values():
+    sold = SALES["sold"]
+    return (
+        SALES.groupby("shop")["sold"].agg(["mean", "std", "max"]),
+        sold.rolling(2).std(),
+        sold.ewm(span=2).mean(),
+        sold.rank(),
+        sold.clip(1, 4),
+        SALES.corr(),
+        SALES.describe().to_string(),
+        SALES["days"].rolling(3).max(),
+        SALES["days"].shift().diff(),
+    )
+
+
+def pandas_still_warns_of_chained_assignment():
+    frame = SALES.copy()
+    frame["sold"].fillna(0, inplace=True)
+    return frame
+
+
+def stable_functions_in_their_tails():
+    wide = np.array([-3000.0, 0.0, 3000.0])
+    return (
+        special.expit(wide),
+        special.logsumexp(wide),
+        special.xlogy(0, 0),
+        stats.norm.cdf(wide),
+        stats.gamma.pdf(wide, 2),
+        stats.entropy([1.0, 0.0]),
+    )
+
+
+def optimizers_with_infinite_bounds():
+    def cost(x):
+        return ((x - 1) ** 2).sum()
+
+    bounded = optimize.minimize(cost, np.zeros(3), bounds=[(0, None)] * 3)
+    fitted = optimize.least_squares(lambda x: x - 2, [0.0], bounds=(-np.inf, 5))
+    return bounded.x.round(3), fitted.x.round(3), integrate.quad(np.exp, -np.inf, 0)[0]
+
+
+def pipeline_with_missing_values_and_a_constant():
+    rows = np.where(ROWS > 1.5, np.nan, ROWS)
+    rows[:, 0] = 1.0
+    labels = np.arange(30) % 2
+    stages = impute.SimpleImputer(), preprocessing.StandardScaler()
+    model = pipeline.make_pipeline(*stages, linear_model.LogisticRegression()).fit(rows, labels)
+    return model.score(rows, labels), metrics.f1_score(labels, labels * 0, zero_division=0)
+
+
+@numba.njit(error_model="numpy", nogil=True)
+def _ratio_into(top, bottom, out):
+    for index in range(top.size):
+        out[index] = top[index] / bottom[index]
+
+
+@numba.njit
+def _largest(values):
+    best = -np.inf
+    for value in values:
+        if value > best:
+            best = value
+    return best
+
+
+def numba_writes_into_an_argument():
+    out = np.ones(3)
+    _ratio_into(np.zeros(3), np.arange(3.0), out)  # FAULT invalid
+    return out
+
+
+def numba_compares_missing_values():
+    return _largest(SALES["sold"].to_numpy())
