@@ -1,0 +1,27 @@
+"""A NaN or Inf in a loss, a gradient or a parameter is a fault, even with no user frame near."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+from fptrap import judge, kinds
+from fptrap.integrations.torch.facts import Facts
+from fptrap.judge import Event
+from fptrap.stacks import Stack
+
+
+def reached(value: object, stack: Stack, facts: Facts) -> None:
+    """Blame the births that are still inside the library, or else the data."""
+    for suspect in judge.suspects():
+        judge.escape(suspect)
+    if not judge.births():
+        hint = "no operation here was seen to make it; check the data and the loaded weights"
+        judge.convict(Event(kinds.NONFINITE, value, facts | {"hint": hint}), stack)
+
+
+def name_unwatched(tensors: Iterable[torch.Tensor]) -> None:
+    """For tensors that no sensor covers."""
+    for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
+        judge.unwatched(f"tensors on {device}")

@@ -1,0 +1,167 @@
+"""Optimizer steps: no bad gradient goes in, and a fault within names the parameter and the step.
+
+A step is seen by the `record_function` that torch opens around it. Dynamo ignores those, whereas
+a step hook would make it compile a compiled step again.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from _thread import get_ident
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.autograd.profiler import record_function
+from torch.optim import Optimizer
+
+from fptrap import judge, stacks
+from fptrap.cpython.bytecode import variable
+from fptrap.integrations.torch import escapes, facts, hints, private
+from fptrap.integrations.torch._hot import DTYPES, holds
+from fptrap.integrations.torch.marks import marks
+from fptrap.integrations.torch.patches import Patch, shielded
+from fptrap.integrations.torch.scaling import scaling
+
+
+@dataclass
+class _History:
+    steps: int = 0
+    names: dict[int, str] = field(default_factory=dict)
+
+
+_histories: weakref.WeakKeyDictionary[Optimizer, _History] = weakref.WeakKeyDictionary()
+_stepping: dict[int, Optimizer] = {}
+
+
+def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _belongings(optimizer: Optimizer, parameter: torch.Tensor) -> Iterator[torch.Tensor]:
+    """A parameter and its state."""
+    yield parameter
+    state = optimizer.state.get(parameter, {})
+    yield from (each for each in state.values() if isinstance(each, torch.Tensor))
+
+
+def _step_facts(optimizer: Optimizer, parameter: Any, number: int) -> facts.Facts:
+    """`number` counts the steps that were watched, for an optimizer that does not count."""
+    found: facts.Facts = {}
+    name = None
+    for group in optimizer.param_groups:
+        for position, each in enumerate(group["params"]):
+            if each is parameter:
+                name = _name(optimizer, group, position)
+                dtype = DTYPES.get(parameter.dtype, (None,))[0]
+                found["hint"] = hints.for_eps(group.get("eps"), dtype)
+    facts.add_details(found, parameter=name, step=f"{number} of {type(optimizer).__name__}")
+    return found
+
+
+def _name(optimizer: Optimizer, group: dict[str, Any], position: int) -> str | None:
+    if "param_names" in group:
+        return str(group["param_names"][position])
+    history = _histories[optimizer]
+    history.names = history.names or facts.parameter_names() or {0: ""}
+    return history.names.get(id(group["params"][position]))
+
+
+def _steps_taken(optimizer: Optimizer) -> int:
+    """Before it was first watched, as far as its state tells."""
+    step = next(iter(optimizer.state.values()), {})
+    with judge.paused(), private.unobserved():
+        count = step.get("step", 0) if isinstance(step, dict) else 0
+        return int(count) if not isinstance(count, torch.Tensor) or count.is_cpu else 0
+
+
+def describe(found: facts.Facts, value: object, frame: FrameType) -> None:
+    """Add the facts of the step that this thread is in, if any. `value` shows the fault."""
+    if (optimizer := _stepping.get(get_ident())) is None:
+        return
+    owners = (
+        parameter
+        for parameter in _parameters(optimizer)
+        if any(each is value for each in _belongings(optimizer, parameter))
+    )
+    # For a temporary, the parameter is the one that the optimizer's loop has come to.
+    parameter = next(owners, variable(frame, "param", variable(frame, "p")))
+    facts.merge(found, _step_facts(optimizer, parameter, _histories[optimizer].steps))
+
+
+def _describer(optimizer: Optimizer, owners: list[torch.Tensor]) -> Callable[[int], facts.Facts]:
+    number = _histories[optimizer].steps
+    return lambda position: _step_facts(optimizer, owners[position], number)
+
+
+@shielded
+def _before_step(optimizer: Optimizer) -> None:
+    if optimizer not in _histories:
+        _histories[optimizer] = _History(_steps_taken(optimizer))
+    _histories[optimizer].steps += 1
+    # A fused optimizer is told of an overflow, and skips the step by itself.
+    if getattr(optimizer, "found_inf", None) is None:
+        with private.no_torch_function():
+            parameters = _parameters(optimizer)
+            gradients = [parameter.grad for parameter in parameters]
+        if marks.devices:
+            marks.reach(gradients, "used gradient", _describer(optimizer, parameters))
+        else:
+            _check_on_host(optimizer, parameters, gradients)
+    marks.flush()
+    marks.stepping = True
+    _stepping[get_ident()] = optimizer
+
+
+def _check_on_host(
+    optimizer: Optimizer, parameters: list[torch.Tensor], gradients: list[Any]
+) -> None:
+    with private.no_torch_function():
+        escapes.name_unwatched(parameters[:1])
+    if holds(gradients) and not scaling.used_unchecked():
+        position = next(index for index, gradient in enumerate(gradients) if holds(gradient))
+        found = _describer(optimizer, parameters)(position) | {"hint": None}
+        facts.add_details(found, found_in="a gradient")
+        escapes.reached(gradients[position], stacks.capture(), found)
+
+
+@shielded
+def _after_step() -> None:
+    marks.stepping = False
+    optimizer = _stepping.pop(get_ident(), None)
+    suspects = judge.suspects()
+    if optimizer is None or not (suspects or marks.devices):
+        return
+    with private.no_torch_function():
+        pairs = [(p, each) for p in _parameters(optimizer) for each in _belongings(optimizer, p)]
+    owners, tensors = [owner for owner, _ in pairs], [tensor for _, tensor in pairs]
+    marks.reach(tensors, "parameter", _describer(optimizer, owners))
+    if suspects and (bad := [tensor for tensor in tensors if holds(tensor)]):
+        for suspect in suspects:
+            suspect.event.value = bad
+            suspect.take_value()
+            judge.escape(suspect)
+
+
+def _enter(original: Callable[..., Any], record: record_function) -> Any:
+    caller = sys._getframe(2)
+    if caller.f_code is private.STEP_CODE and judge.watching():
+        _before_step(variable(caller, "self"))
+        try:
+            judge.raise_pending()
+        except BaseException:
+            _after_step()
+            raise
+    return original(record)
+
+
+def _exit(original: Callable[..., Any], record: record_function, *exception: object) -> Any:
+    if sys._getframe(2).f_code is private.STEP_CODE:
+        _after_step()
+    return original(record, *exception)
+
+
+patches = [Patch(record_function, "__enter__", _enter), Patch(record_function, "__exit__", _exit)]

@@ -1,0 +1,241 @@
+"""All of torch's private API that fptrap uses.
+
+A name that this torch lacks is None here, and `lacking()` says what that leaves unwatched.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from operator import attrgetter
+from types import CodeType
+from typing import Any
+
+import torch
+import torch.fx.traceback
+
+GUARDS = "torch ops that raise no hardware exception, such as log and sqrt"
+BACKWARD = "torch's backward passes, node by node"
+FORWARD_LINES = "the forward lines of torch's backward passes"
+WRAPPED = "tensors inside torch.func transforms"
+STEPS = "the gradients and parameters of torch's optimizer steps"
+
+_lacking: set[str] = set()
+
+
+def _find(path: str, *needed_for: str) -> Any:
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        _lacking.update(needed_for)
+        return None
+
+
+def lacking() -> list[str]:
+    return [f"{feature} (torch {torch.__version__} lacks the API)" for feature in sorted(_lacking)]
+
+
+def has(feature: str) -> bool:
+    return feature not in _lacking
+
+
+# The dispatcher
+
+_new_library = _find("_C._dispatch_library", GUARDS)
+_kernel = _find("_C._dispatch_get_computed_kernel_for_dispatch_key", GUARDS)
+_find_op = _find("_C._dispatch_find_schema_or_throw", GUARDS)
+_parse_key = _find("_C._dispatch_key_parse", GUARDS)
+_key_set = _find("_C.DispatchKeySet", GUARDS)
+op_names = _find("_C._dispatch_get_all_op_names", GUARDS)
+has_own_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key", GUARDS)
+norms = _find("_foreach_norm", GUARDS)
+key_for_device = _find("_C._dispatch_key_for_device", GUARDS)
+
+
+def schema(name: str) -> Any:
+    base, _, overload = name.partition(".")
+    return _find_op(base, overload).schema()
+
+
+def kernel(name: str, key: str) -> Callable[..., Any]:
+    """What runs this op now. It takes a key set before the op's own arguments."""
+    call: Callable[..., Any] = _kernel(name, _parse_key(key)).call_boxed
+    return call
+
+
+def is_overridden(name: str, key: str) -> bool:
+    """Whether the program has put in a kernel of its own, which it may take out at any time."""
+    return f"{name.replace('::', '/')}/{key}" in getattr(torch.library, "_impls", ())
+
+
+def key_set(key: str) -> Any:
+    return _key_set(_parse_key(key))
+
+
+def override(kernels: dict[tuple[str, str], Callable[..., Any]]) -> Callable[[], None]:
+    """Put in these kernels, by op name and dispatch key. Returns the function that undoes it.
+
+    Unlike `torch.library.Library`, this leaves the program free to override the same ops.
+    """
+    library = _new_library("IMPL", "aten", "")
+    # catch_warnings would make Python forget which warnings it has shown already.
+    filters: Any = warnings.filters
+    filters.insert(0, ignore := ("ignore", re.compile("Warning only once"), UserWarning, None, 0))
+    try:
+        for (name, key), function in kernels.items():
+            library.impl(name, key, function, True)
+    finally:
+        filters.remove(ignore)
+    undo: Callable[[], None] = library.reset
+    return undo
+
+
+# Looking at tensors without the program's modes, subclasses and transforms taking part
+
+no_torch_function = _find("_C.DisableTorchFunction", GUARDS) or nullcontext
+in_function_mode = _find("_C._is_torch_function_mode_enabled", GUARDS) or (lambda: True)
+_switches = [_find(f"_C.{name}", GUARDS) for name in ("_DisableTorchDispatch", "_DisableFuncTorch")]
+_is_transformed = _find("_C._functorch.is_functorch_wrapped_tensor", WRAPPED)
+_untransformed = _find("_C._functorch.get_unwrapped", WRAPPED)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    with ExitStack() as stack:
+        for switch in (no_torch_function, *filter(None, _switches), torch.no_grad):
+            stack.enter_context(switch())
+        yield
+
+
+def innermost(tensor: Any) -> Any:
+    """The tensor that holds this one's elements, or None if none does (a FakeTensor)."""
+    while has(WRAPPED) and _is_transformed(tensor):
+        tensor = _untransformed(tensor)
+    if getattr(tensor, "_python_dispatch", False):
+        # DTensor and jagged tensors name their parts, and the elements come first.
+        parts = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+        return innermost(getattr(tensor, parts[0])) if parts else None
+    if tensor.layout == torch.sparse_coo:
+        return tensor._values()
+    if tensor.is_nested or tensor.layout in _COMPRESSED:
+        return tensor.values()
+    return tensor if tensor.layout == torch.strided else None
+
+
+_COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
+
+# Wrapped numbers. In `x * 2` the 2 is a tensor with a flag that keeps it out of type promotion.
+# A Python kernel is handed the plain number, which the kernel that it replaced does not accept.
+
+_wrapped_numbers: dict[type, torch.Tensor] = {}
+
+
+def prepare_wrapped_numbers() -> None:
+    """Only autograd's saved tensors let a wrapped number out to Python as a tensor."""
+    if _wrapped_numbers:
+        return
+    with unobserved(), torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.ones((), device="cpu", requires_grad=True)
+        for number in (True, 1, 1.0, 1j):
+            _wrapped_numbers[type(number)] = (leaf * number).grad_fn._saved_other  # type: ignore[union-attr]
+
+
+@functools.lru_cache(maxsize=512, typed=True)
+def _wrapped(number: complex, _signs: tuple[float, float]) -> torch.Tensor:
+    model = _wrapped_numbers[type(number)]
+    dtype = torch.uint64 if isinstance(number, int) and number >= 2**63 else model.dtype
+    with unobserved(), torch.inference_mode(False):
+        tensor = model.detach() if dtype == model.dtype else model.view(dtype)
+        return tensor.set_(torch.scalar_tensor(number, dtype=dtype, device="cpu"))  # type: ignore[call-overload,no-any-return]
+
+
+def wrap_number(number: complex) -> torch.Tensor:
+    # The signs keep 0.0 and -0.0 apart in the cache.
+    return _wrapped(number, (math.copysign(1, number.real), math.copysign(1, number.imag)))
+
+
+# Autograd
+
+#: Where `backward` and `grad` enter the engine, as (owner, attribute).
+ENGINE = torch.autograd, "_engine_run_backward"
+_find("autograd._engine_run_backward", BACKWARD, FORWARD_LINES)
+call_after_backward = _find("autograd.Variable._execution_engine.queue_callback", BACKWARD)
+current_node = _find("_C._current_autograd_node", BACKWARD, FORWARD_LINES) or (lambda: None)
+
+#: In anomaly mode, each new node calls this and keeps the result in its metadata.
+STACK_FORMATTER = torch.fx.traceback, "format_stack"
+STACK_KEY = "traceback_"
+_find("fx.traceback.format_stack", FORWARD_LINES)
+
+#: The class between `autograd.Function` and the native `apply`.
+FUNCTION_BASE = _find("autograd.function._SingleLevelFunction", FORWARD_LINES)
+
+#: The code of the frame that calls a module, with the module as `self`.
+MODULE_CALL = _find("nn.Module._wrapped_call_impl.__code__")
+
+
+def is_recomputation(code: CodeType) -> bool:
+    return code.co_filename == getattr(vars(torch.utils).get("checkpoint"), "__file__", None)
+
+
+def runs_compiled_autograd() -> bool:
+    """Compiled autograd would trace node hooks into its graph."""
+    dynamo = vars(torch).get("_dynamo")
+    return bool(getattr(getattr(dynamo, "compiled_autograd", None), "compiled_autograd_enabled", 0))
+
+
+def _step_code() -> CodeType | None:
+    wrap = _find("optim.Optimizer.profile_hook_step", STEPS)
+    code: CodeType | None = wrap and wrap(print).__code__
+    if code and "record_function" not in code.co_names:
+        _lacking.add(STEPS)
+    return code
+
+
+#: The code around each optimizer's `step`, which has the optimizer as `self` and opens a
+#: `record_function`.
+STEP_CODE = _step_code()
+
+
+# Compilers and devices
+
+#: The module and class whose instances run the code that Inductor generates.
+COMPILED_GRAPH = "torch._inductor.output_code", "CompiledFxGraph"
+_frames = _find("_C._dynamo.eval_frame")
+
+
+def graph_text(compiled: Any) -> str:
+    return getattr(compiled, "inductor_post_grad_graph_str", None) or ""
+
+
+def is_inductor_file(file: str) -> bool:
+    """Inductor sets this variable when it first writes a file."""
+    folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    return bool(folder and file.startswith(os.path.join(os.path.abspath(folder), "")))
+
+
+hidden_from_dynamo: set[CodeType] = set()
+
+
+def hide_from_dynamo(code: CodeType, callees_too: bool) -> None:
+    """Inside a compiled function, Dynamo compiles every frame that starts, unless told not to."""
+    hidden_from_dynamo.add(code)
+    if hasattr(_frames, "set_code_exec_strategy"):
+        actions = _frames._FrameAction
+        callees = actions.SKIP if callees_too else actions.DEFAULT
+        _frames.set_code_exec_strategy(code, _frames._FrameExecStrategy(actions.SKIP, callees))
+
+
+def when_in_use(device_type: str, callback: Callable[[], None]) -> None:
+    """Call back once the program has initialised this device; now, if torch cannot tell."""
+    defer = getattr(torch.get_device_module(device_type), "_lazy_call", None)
+    if defer:
+        defer(callback)
+    else:
+        callback()
