@@ -11,7 +11,7 @@ from typing import IO, Any, cast
 from fptrap import _fenv, children, integrations, judge, scope
 from fptrap.blocks import Function, decorate
 from fptrap.fault import Fault, Report
-from fptrap.judge import usercode
+from fptrap.judge import court, usercode
 from fptrap.ledger import Ledger
 from fptrap.sensors import backends, control, steps
 from fptrap.settings import Settings, SettingsError, load
@@ -34,8 +34,9 @@ class Watch(Ledger):
         self._unfollow: Callable[[], None] | None = None
 
     def start(self) -> None:
-        backend = backends.choose(self.settings.backend)
         with _lock:
+            steps.connect(court)
+            backend = backends.choose(self.settings.backend)
             if not self._depth:
                 self._unfollow = children.follow(self)
             saved = _fenv.pause()

@@ -12,6 +12,7 @@ import json
 import re
 import runpy
 import sys
+import traceback
 import warnings
 from pathlib import Path
 
@@ -33,14 +34,20 @@ def require(*libraries):
 
 
 @functools.cache
-def results(file, **settings):
-    done = run_python(__file__, FOLDER / file, json.dumps(settings), timeout=300)
-    assert done.returncode == 0, done.stderr
+def _results(file, *arguments):
+    done = run_python(__file__, FOLDER / file, *arguments, timeout=300)
+    assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def check_passes(file, name, backend):
+    """For a file whose cases open their own blocks, and assert for themselves."""
+    failure = _results(file, "alone", backend)[name]
+    assert not failure, failure
+
+
 def check(file, name, **settings):
-    result = results(file, **settings)[name]
+    result = _results(file, "watched", json.dumps(settings))[name]
     assert not result["failures"]
     assert result["watched"] == result["plain"]
     assert sorted(result["found"]) == sorted(result["expected"])
@@ -77,7 +84,16 @@ def _run(function, settings):
     }
 
 
+def _failure(function):
+    try:
+        function()
+    except BaseException:
+        return traceback.format_exc()
+    return None
+
+
 if __name__ == "__main__":
-    file, settings = sys.argv[1], json.loads(sys.argv[2])
+    _, file, mode, argument = sys.argv
     functions = runpy.run_path(file)
-    print(json.dumps({name: _run(functions[name], settings) for name in names(file)}))
+    run = _failure if mode == "alone" else functools.partial(_run, settings=json.loads(argument))
+    print(json.dumps({name: run(functions[name]) for name in names(file)}))

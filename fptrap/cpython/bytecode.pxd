@@ -27,6 +27,8 @@ cdef struct Instruction:
     unsigned char role
     bint pushes
     bint jumps
+    # Whether it returns or yields.
+    bint leaves
     # Whether it may do arithmetic, so that flags have to be polled after it.
     bint computes
     bint is_matmul
@@ -43,7 +45,7 @@ cdef class CodeMap:
     cdef int size
     # For the hooks.
     cdef int events, waiters, credit
-    cdef bint any_disabled, needs_renewal
+    cdef bint any_disabled, needs_renewal, names_resize
     # For the judge.
     cdef public int origin, origin_version
     cdef readonly bint ours

@@ -31,6 +31,7 @@ cdef enum Trait:
     BACKWARD = 2
     ENDS = 4
     PREFIX = 8
+    LEAVES = 16
 
 cdef unsigned char roles[256]
 cdef unsigned char traits[256]
@@ -55,6 +56,8 @@ for name, number in opcode.opmap.items():
     if name in ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD",
                 "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"):
         traits[number] |= ENDS
+    if name in ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE"):
+        traits[number] |= LEAVES
     # 3.11 may make the whole call in PRECALL, so the two count as one instruction.
     if name in ("EXTENDED_ARG", "PRECALL"):
         traits[number] |= PREFIX
@@ -160,6 +163,7 @@ cdef class CodeMap:
         cdef int unit
         self.memo = {}
         self.ours = (<str>code.co_filename).startswith(OUR_FOLDER)
+        self.names_resize = "resize" in code.co_names
         self.size = len(raw) // 2
         self.units = <Instruction *>PyMem_RawCalloc(self.size + 1, sizeof(Instruction))
         if not self.units:
@@ -210,6 +214,7 @@ cdef class CodeMap:
                 instruction.pushes = True
                 instruction.operands = 1 if instruction.opcode == FOR_ITER else 1 - effect
             instruction.jumps = traits[instruction.opcode] & JUMPS != 0
+            instruction.leaves = traits[instruction.opcode] & LEAVES != 0
             instruction.computes = instruction.role != OTHER and instruction.opcode != LOAD_ATTR
             previous = -1 if traits[instruction.opcode] & ENDS else unit
             first = unit = end

@@ -11,6 +11,12 @@
 #define FP_FRAMES_READABLE 0
 #endif
 
+#if PY_VERSION_HEX < 0x030D0000
+#define fp_is_finalizing _Py_IsFinalizing
+#else
+#define fp_is_finalizing Py_IsFinalizing
+#endif
+
 /* An instruction that a thread is running. `frame` is for comparing with fp_frame_identity. */
 struct fp_place {
     const void *frame;

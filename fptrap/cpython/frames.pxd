@@ -19,6 +19,7 @@ cdef extern from "Python.h":
 
 cdef extern from "fptrap/cpython/frames.h":
     bint FP_FRAMES_READABLE
+    bint fp_is_finalizing()
     bint fp_in_callback(PyThreadState *thread)
     void fp_extend_recursion(PyThreadState *thread, int frames)
     const void *fp_frame_identity(PyFrameObject *frame)

@@ -9,6 +9,8 @@ cdef class Listener:
     cdef object raised(self, frame, error)
     # `value` is the exception if `unwinding`; on 3.11 it is None then.
     cdef object left(self, frame, value, bint unwinding)
+    # One of the above has raised.
+    cdef object failed(self, failure)
     # Whether the hooks are to stay on for this frame, this instruction, the calling thread.
     cdef bint polls(self, frame, CodeMap mapped) except -1
     cdef bint polls_at(self, CodeMap mapped, int offset) noexcept

@@ -10,7 +10,7 @@ from cpython.exc cimport PyErr_SetObject
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_DECREF, Py_INCREF
 
-from .bytecode cimport CodeMap, Instruction, code_map, frame_map
+from .bytecode cimport CALL, CodeMap, Instruction, code_map, frame_map
 from .frames cimport (
     PyEval_GetFrame,
     PyFrame_GetCode,
@@ -21,6 +21,7 @@ from .frames cimport (
     PyThreadState_Get,
     PyThreadState_GetFrame,
     PyThreadState_Next,
+    fp_is_finalizing,
 )
 
 
@@ -43,6 +44,7 @@ cdef extern from "fptrap/cpython/tracing.h":
     void fp_trace_thread(PyThreadState *thread)
     void fp_untrace_thread(PyThreadState *thread)
     void fp_trace_opcodes(PyFrameObject *frame, bint wanted)
+    void fp_trace_spare_resize(PyFrameObject *frame, int slot)
     void fp_trace_own_thread()
 
 
@@ -64,6 +66,9 @@ cdef class Listener:
         pass
 
     cdef object left(self, frame, value, bint unwinding):
+        pass
+
+    cdef object failed(self, failure):
         pass
 
     cdef bint polls(self, frame, CodeMap mapped) except -1:
@@ -179,6 +184,31 @@ cdef int rest() except -1:
     return monitor_globally(False)
 
 
+cdef enum Happening:
+    INSTRUCTION, STARTED, RAISED, RETURNED, UNWOUND
+
+
+cdef object tell(Happening what, PyFrameObject *raw_frame, int offset, value):
+    """Tell the listener. Returns the exception that the frame is to get, or None."""
+    # Late in the interpreter's exit the modules are empty, ours among them.
+    if not raw_frame or fp_is_finalizing():
+        return None
+    frame = <object>raw_frame
+    try:
+        if what == INSTRUCTION:
+            return listener.instruction(frame, frame_map(frame), offset)
+        if what == RAISED:
+            return listener.raised(frame, value)
+        if what != STARTED:
+            return listener.left(frame, value, what == UNWOUND)
+        error = listener.started(frame)
+        if polling:
+            poll(frame, frame_map(frame))
+        return error
+    except BaseException as failure:
+        return listener.failed(failure)
+
+
 cdef int fail_with(error) noexcept:
     if error is None:
         return 0
@@ -190,23 +220,33 @@ cdef int fail_with(error) noexcept:
 
 cdef int on_trace(PyFrameObject *raw_frame, int what, PyObject *argument) noexcept:
     frame = <object>raw_frame
-    cdef CodeMap mapped = frame_map(frame)
     if what == PyTrace_OPCODE:
-        error = listener.instruction(frame, mapped, PyFrame_GetLasti(raw_frame))
+        error = tell(INSTRUCTION, raw_frame, PyFrame_GetLasti(raw_frame), None)
         if not polling and not listener.waits_for(frame):
             fp_trace_opcodes(raw_frame, False)
     elif what == PyTrace_CALL:
-        error = listener.started(frame)
-        if polling:
-            poll(frame, mapped)
+        error = tell(STARTED, raw_frame, 0, None)
     elif what == PyTrace_EXCEPTION:
-        error = listener.raised(frame, (<tuple>argument)[1])
+        error = tell(RAISED, raw_frame, 0, (<tuple>argument)[1])
     else:
-        error = listener.left(frame, <object>argument if argument else None, not argument)
+        value = <object>argument if argument else None
+        error = tell(RETURNED if argument else UNWOUND, raw_frame, 0, value)
         fp_trace_opcodes(raw_frame, False)
     if not polling and not thread_needs_tracing(frame):
         fp_untrace_thread(PyThreadState_Get())
+    elif what != PyTrace_RETURN and error is None and not fp_is_finalizing():
+        spare_resize(raw_frame, frame_map(frame), what == PyTrace_OPCODE)
     return fail_with(error)
+
+
+cdef void spare_resize(PyFrameObject *frame, CodeMap mapped, bint at_instruction) noexcept:
+    if not mapped.names_resize:
+        return
+    fp_trace_opcodes(frame, True)
+    cdef Instruction *instruction = mapped.at(PyFrame_GetLasti(frame))
+    if at_instruction and instruction.role == CALL and instruction.base >= 0:
+        if PyFrame_GetLasti(frame) == 2 * instruction.first:
+            fp_trace_spare_resize(frame, instruction.base)
 
 
 cdef bint thread_needs_tracing(frame) except -1:
@@ -299,7 +339,7 @@ cdef PyObject *answer(error, value) noexcept:
 
 cdef PyObject *answer_globally(error) noexcept:
     global global_credit
-    if not polling and listener.is_idle():
+    if not polling and listener.is_idle() and not fp_is_finalizing():
         if global_credit > 1:
             global_credit -= 1
         else:
@@ -311,7 +351,7 @@ cdef PyObject *on_instruction(PyObject *_, PyObject **arguments, Py_ssize_t coun
     cdef CodeMap mapped = code_map(<object>arguments[0])
     cdef int offset = <object>arguments[1]
     cdef Instruction *instruction = mapped.at(offset)
-    error = listener.instruction(<object>PyEval_GetFrame(), mapped, offset)
+    error = tell(INSTRUCTION, PyEval_GetFrame(), offset, None)
     if error is not None or listener.polls_at(mapped, offset):
         return answer(error, None)
     if mapped.waiters:
@@ -328,29 +368,21 @@ cdef PyObject *on_instruction(PyObject *_, PyObject **arguments, Py_ssize_t coun
 
 
 cdef PyObject *on_start(PyObject *_, PyObject **arguments, Py_ssize_t count) noexcept:
-    frame = <object>PyEval_GetFrame()
-    error = listener.started(frame)
-    if polling:
-        poll(frame, code_map(<object>arguments[0]))
-    return answer_globally(error)
+    return answer_globally(tell(STARTED, PyEval_GetFrame(), 0, None))
 
 
 cdef PyObject *on_raise(PyObject *_, PyObject **arguments, Py_ssize_t count) noexcept:
-    cdef PyFrameObject *frame = PyEval_GetFrame()
-    return answer_globally(listener.raised(<object>frame, <object>arguments[2]) if frame else None)
+    return answer_globally(tell(RAISED, PyEval_GetFrame(), 0, <object>arguments[2]))
 
 
 cdef PyObject *on_unwind(PyObject *_, PyObject **arguments, Py_ssize_t count) noexcept:
-    cdef PyFrameObject *frame = PyEval_GetFrame()
-    return answer_globally(
-        listener.left(<object>frame, <object>arguments[2], True) if frame else None
-    )
+    return answer_globally(tell(UNWOUND, PyEval_GetFrame(), 0, <object>arguments[2]))
 
 
 cdef PyObject *on_exit(PyObject *_, PyObject **arguments, Py_ssize_t count) noexcept:
     cdef CodeMap mapped = code_map(<object>arguments[0])
-    error = listener.left(<object>PyEval_GetFrame(), <object>arguments[2], False)
-    if not mapped.waiters:
+    error = tell(RETURNED, PyEval_GetFrame(), 0, <object>arguments[2])
+    if not mapped.waiters and not fp_is_finalizing():
         mapped.credit -= 1
         if mapped.credit < 0:
             mapped.events &= ~EXITS

@@ -90,6 +90,21 @@ void fp_trace_opcodes(PyFrameObject *frame, int wanted)
     frame->f_trace_opcodes = (frame->f_trace_opcodes & ~OUR_OPCODES) | (wanted ? OUR_OPCODES : 0);
 }
 
+void fp_trace_spare_resize(PyFrameObject *frame, int slot)
+{
+    PyObject **callee = _PyFrame_Stackbase(frame->f_frame) + slot, *method = callee[0];
+    if (!method || !Py_IS_TYPE(method, &PyMethodDescr_Type)
+        || PyUnicode_CompareWithASCIIString(PyDescr_NAME(method), "resize"))
+        return;
+    PyObject *bound = Py_TYPE(method)->tp_descr_get(method, callee[1], NULL);
+    if (!bound) {
+        PyErr_Clear();
+        return;
+    }
+    Py_CLEAR(callee[0]);
+    Py_SETREF(callee[1], bound);
+}
+
 void fp_trace_own_thread(void)
 {
     PyThreadState *thread = PyGILState_GetThisThreadState();
@@ -140,6 +155,7 @@ void fp_trace_notice_others(void) {}
 void fp_trace_thread(PyThreadState *thread) {}
 void fp_untrace_thread(PyThreadState *thread) {}
 void fp_trace_opcodes(PyFrameObject *frame, int wanted) {}
+void fp_trace_spare_resize(PyFrameObject *frame, int slot) {}
 void fp_trace_own_thread(void) {}
 
 #endif

@@ -15,6 +15,9 @@ void fp_trace_notice_others(void);
 void fp_trace_thread(PyThreadState *thread);
 void fp_untrace_thread(PyThreadState *thread);
 void fp_trace_opcodes(PyFrameObject *frame, int wanted);
+/* Under tracing, 3.11 binds a C method for each call. ndarray.resize counts that reference and
+   refuses to work, so for it the callee at `slot` is bound beforehand, in place of the stack's. */
+void fp_trace_spare_resize(PyFrameObject *frame, int slot);
 /* Signal-safe, and needs no GIL. The hook fires at the next opcode, or else at the next line. */
 void fp_trace_own_thread(void);
 

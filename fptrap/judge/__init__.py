@@ -18,7 +18,7 @@ from contextlib import contextmanager
 from fptrap import _fenv, scope
 from fptrap._fenv import Cause, Event
 from fptrap.fault import Fault
-from fptrap.judge import court, verdict
+from fptrap.judge import verdict
 from fptrap.judge.follow import enclosing_selector, is_user
 from fptrap.judge.suspect import Suspect
 from fptrap.sensors import steps
@@ -46,8 +46,6 @@ __all__ = [
     "unwatched",
     "watching",
 ]
-
-steps.connect(court)
 
 
 @contextmanager

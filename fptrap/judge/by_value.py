@@ -19,7 +19,7 @@ from fptrap.values import Floats, Search
 _MAKE_NOTHING = frozenset(
     "empty empty_like empty_strided empty_permuted new_empty new_empty_strided ndarray Tensor"
     " FloatTensor DoubleTensor masked_all masked_all_like next anext send getattr globals locals"
-    " vars eval result".split()
+    " vars eval result get get_nowait pop popleft popitem heappop recv".split()
 )
 _SPELLINGS = frozenset(("nan", "inf", "infinity"))
 

@@ -12,7 +12,7 @@ from fptrap.cpython.bytecode import Role
 from fptrap.judge import usercode
 from fptrap.judge.operation import Operation
 from fptrap.judge.suspect import Suspect
-from fptrap.sensors import instruction
+from fptrap.sensors import instruction, steps
 from fptrap.values import Floats, Search
 
 FINITE = "the result is finite"
@@ -23,10 +23,10 @@ IN_INPUTS = "the inputs already held what the result shows"
 def confirm(suspects: list[Suspect], operation: Operation) -> dict[Suspect, str | None]:
     """For each suspect of one instruction, why it is contained; or None, and its carrier is set."""
     reasons = {suspect: _confirm(suspect, operation) for suspect in suspects}
-    # An Inf may turn into a NaN before the call is over, as in an unstable filter.
+    # An Inf may turn into NaNs before the call is over, as in an unstable filter. That is one bug.
     for infinity, nan in itertools.combinations(suspects, 2):
-        vanished = infinity.bits == INF and reasons[infinity] == FINITE
-        if vanished and not reasons[nan] and _is_made_from_inf(nan, operation):
+        is_candidate = infinity.bits == INF and reasons[infinity] in (None, FINITE)
+        if is_candidate and not reasons[nan] and _is_made_from_inf(nan, operation):
             infinity.bits, infinity.carrier = NAN | INF, nan.carrier
             reasons[infinity], reasons[nan] = None, "it follows from an Inf of the same call"
     return reasons
@@ -77,6 +77,8 @@ def _explained_by_inputs(suspect: Suspect, operation: Operation, result: Array) 
     event = suspect.event
     if operation.role == Role.OPERATOR and not result.shape and event.cause == Cause.ARITHMETIC:
         return None
+    if event.cause == Cause.FLAG and operation.step.births != steps.births_so_far():
+        return PASSED_ON  # A callback has made it.
     inputs = Search(operation.inputs, suspect.bits, Floats.OUTSIDE_OBJECTS, everything=True).bad
     earlier = [view for view in inputs if not view.overlaps(result)]
     overwritten = len(earlier) < len(inputs)

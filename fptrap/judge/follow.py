@@ -23,6 +23,11 @@ REPAIRED = "the library repaired it"
 
 #: What these run was handed over by another thread or process, and goes back there.
 _EXECUTORS = ("concurrent.futures.thread", "concurrent.futures.process", "multiprocessing.pool")
+_ARITHMETIC = {"__array_ufunc__"} | {
+    side + name
+    for side in ("", "r")
+    for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")
+}
 
 
 def is_user(frame: FrameType) -> bool:
@@ -70,7 +75,7 @@ def _inputs_of(entry: FrameType, caller: FrameType | None, suspect: Suspect) -> 
 
 def _is_plain_arithmetic(entry: FrameType, caller: FrameType | None) -> bool:
     """Whether user code wrote `a / b` or `log(a)` on a library's own kind of array."""
-    if entry.f_code.co_name == "__array_ufunc__":
+    if entry.f_code.co_name in _ARITHMETIC:
         return True
     mapped = caller and code_map(caller.f_code)
     return bool(caller and mapped and mapped.role(caller.f_lasti) == Role.OPERATOR)

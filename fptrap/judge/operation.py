@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _operator
 import functools
 from types import BuiltinMethodType, MethodType
 
@@ -21,6 +22,14 @@ OPERATORS = {
     "**": "power",
     "@": "matmul",
 }
+#: pandas applies its operators through these.
+_FUNCTIONS = {
+    id(getattr(_operator, prefix + name)): symbol
+    for prefix in ("", "i")
+    for name, symbol in zip(
+        ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"), OPERATORS, strict=True
+    )
+}
 
 
 class Operation:
@@ -28,6 +37,8 @@ class Operation:
         self.step = step
         self.role = step.map.role(step.offset)
         self.symbol = (step.map.symbol(step.offset) or "").removesuffix("=")
+        if self.role == Role.CALL and step.operands:
+            self.symbol = _FUNCTIONS.get(id(step.operands[0]), "")
         if result is UNKNOWN and self.role in (Role.CALL, Role.OPERATOR):
             result = expressions.stored_values(step.frame, step.offset) or UNKNOWN
             result = result[0] if isinstance(result, list) and len(result) == 1 else result
@@ -69,16 +80,18 @@ class Operation:
 
     @property
     def name(self) -> str | None:
-        if self.role == Role.CALL:
+        if self.role == Role.CALL and not self.symbol:
+            if type(self.callee).__name__ == "ufunc":  # Libraries call it by any name.
+                return str(self.callee.__name__)  # type: ignore[attr-defined]
             return expressions.callee_name(self.step.frame.f_code, self.step.offset)
         return OPERATORS.get(self.symbol)
 
     @functools.cached_property
     def is_elementwise(self) -> bool:
         """Whether it is plain arithmetic, each element of which has its own operands."""
-        if self.role == Role.CALL:
+        if self.role == Role.CALL and not self.symbol:
             return any(each.is_elementwise(self.callee) for each in integrations.active)
-        return self.role == Role.OPERATOR and self.symbol != "@"
+        return self.role in (Role.OPERATOR, Role.CALL) and self.symbol != "@"
 
     @functools.cached_property
     def input_views(self) -> list[Array]:

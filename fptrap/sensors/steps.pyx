@@ -37,6 +37,7 @@ from ..cpython.frames cimport (
     fp_frame_point_at,
     fp_frame_slot,
     fp_in_callback,
+    fp_is_finalizing,
 )
 
 from ..cpython import raising
@@ -374,12 +375,18 @@ cdef object raise_as(Step step, int offset, error):
     return error
 
 
+cdef object top_of_stack(frame, Instruction *about_to_run):
+    if about_to_run.depth <= 0:
+        return UNKNOWN
+    cdef PyObject *top = fp_frame_slot(<PyFrameObject *>frame, about_to_run.depth - 1)
+    return <object>top if top else UNKNOWN
+
+
 cdef object finish(Step step, int offset):
     """Judge a step whose frame has come to the instruction at `offset`."""
     cdef Instruction *instruction = step.map.at(step.offset)
     cdef Instruction *reached = step.map.at(offset)
     cdef bint just_done = reached.previous == instruction.head
-    cdef PyObject *top = NULL
     if step.until == DONE and not just_done:
         return None
     if step.until == NEXT and reached == instruction and offset > 2 * reached.first:
@@ -388,9 +395,7 @@ cdef object finish(Step step, int offset):
         return None  # The result can only be read once a variable has it.
     if step.until == EXIT or not remove(step):
         return None
-    if just_done and instruction.pushes and reached.depth > 0:
-        top = fp_frame_slot(<PyFrameObject *>step.frame, reached.depth - 1)
-    result = <object>top if top else UNKNOWN
+    result = top_of_stack(step.frame, reached) if just_done and instruction.pushes else UNKNOWN
     error = None
     if step.events or step.suspects or ((step.checked or step.unflagged) and looks_bad(result)):
         error = ask(judge.completed, (step, result))
@@ -487,6 +492,10 @@ cdef class Router(hooks.Listener):
         for step in tuple(waiting.get(frame, ())) if waiting else ():
             failure = finish(step, offset)
             error = failure if error is None else error
+        # sys.monitoring sends no event that was switched on during the very same instruction.
+        if error is None and instruction.leaves and waiting and frame in waiting:
+            value = top_of_stack(frame, instruction)
+            return self.left(frame, None if value is UNKNOWN else value, False)
         if error is None and (thorough or polls_libraries) and offset == 2 * instruction.first:
             if self.polls(frame, mapped):
                 prepare(frame, mapped, offset)
@@ -554,6 +563,9 @@ cdef class Router(hooks.Listener):
                 wait(program_frame(frame.f_back), NEXT).delivery = step.delivery
         return error
 
+    cdef object failed(self, failure):
+        return ask(judge.failed, (failure,)) if isinstance(failure, Exception) else failure
+
     cdef bint polls(self, frame, CodeMap mapped) except -1:
         if _fenv.is_paused() and mapped.origin_version != origin_version:
             return False
@@ -576,10 +588,11 @@ cdef class Router(hooks.Listener):
 
 
 def connect(the_judge):
-    """Have the hooks call the judge. Call it once."""
+    """Have the hooks call the judge, from now on."""
     global judge
-    hooks.listen(Router())
-    judge = the_judge
+    if judge is None:
+        hooks.listen(Router())
+        judge = the_judge
 
 
 def poll(int flags, bint everywhere, bint check_values):
@@ -621,7 +634,7 @@ cdef void wake_now(int may_hold_operands) noexcept:
 
 
 cdef int wake(bint may_hold_operands) except -1:
-    if not PyEval_GetFrame():
+    if not PyEval_GetFrame() or fp_is_finalizing():
         return 0
     frame = <object>PyEval_GetFrame()
     if fp_in_callback(PyThreadState_Get()):

@@ -13,7 +13,7 @@ SALES = pd.DataFrame(
 
 
 def special_function_overflows():
-    return special.gamma(np.array([3.0, 200.0]))  # FAULT overflow
+    return special.i0(np.array([1.0, 900.0]))  # FAULT overflow
 
 
 def filter_turns_its_inf_into_nan():
