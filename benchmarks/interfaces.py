@@ -1,0 +1,67 @@
+"""What the command line and the pytest plugin cost, beside the same runs without fptrap.
+
+Each figure is the least CPU time of several interleaved runs, child processes included.
+"""
+
+import argparse
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+SMALL_TESTS = """\
+import pytest
+
+@pytest.mark.parametrize("i", range(5000))
+def test_small(i):
+    assert i * 0.5 <= i
+"""
+SCIPY_FILES = ("basic", "boxcox", "logit", "orthogonal", "spherical_bessel")
+PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
+
+
+def cpu_seconds(arguments, folder):
+    # An installed package has its bytecode cached.
+    env = os.environ | {"PYTHONPYCACHEPREFIX": str(folder / "pyc"), "PYTHONDONTWRITEBYTECODE": ""}
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=env, check=True, capture_output=True
+    )
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def compare(plain, watched, folder, rounds):
+    times = [[cpu_seconds(run, folder) for run in (plain, watched)] for _ in range(rounds + 1)]
+    return [min(column) for column in zip(*times[1:], strict=True)]
+
+
+def rows(folder, rounds):
+    for name, watched in (
+        ("import fptrap", ["-c", "import fptrap"]),
+        ("start-up of the command line", ["-m", "fptrap", "-c", "pass"]),
+        ("... with --json", ["-m", "fptrap", "--json", "r.json", "-c", "pass"]),
+    ):
+        without, under = compare(["-c", "pass"], watched, folder, 5 * rounds)
+        yield name, f"{(under - without) * 1000:+.0f} ms"
+
+    (folder / "test_small.py").write_text(SMALL_TESTS)
+    small = [*PYTEST, "test_small.py"]
+    without, under = compare(small, [*small, "--fptrap"], folder, rounds)
+    yield "pytest, 5,000 small tests", f"{under / without:.2f}x"
+
+    scipy = [*PYTEST, "--pyargs", *(f"scipy.special.tests.test_{name}" for name in SCIPY_FILES)]
+    watched = [*scipy, "--fptrap", "--fptrap-include=scipy"]
+    cpu_seconds([*watched, "--fptrap-update-baseline"], folder)
+    without, under = compare(scipy, watched, folder, rounds)
+    yield "pytest, part of scipy.special, with a baseline", f"{under / without:.2f}x"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, figure in rows(Path(scratch), parser.parse_args().rounds):
+            print(f"{name:50}{figure}", flush=True)
