@@ -50,13 +50,18 @@ def write(report: Report, settings: Settings) -> None:
         html.write(report, settings.html, verbose=settings.verbose)
 
 
+def worth_rewriting(sites: int) -> bool:
+    """Whether to write a growing report again. Doing so at each of thousands of sites is slow."""
+    return sites <= 16 or sites.bit_count() == 1
+
+
 def write_interim(snapshot: Callable[[], Report], settings: Settings) -> None:
     """Write the JSON so far, so that a crash or a kill does not leave an earlier run's."""
     path = settings.json
     if not path or path.startswith(("/dev/", "/proc/")):
         return
-    if os.path.isfile(path) or not os.path.exists(path):
-        report = snapshot()
+    report = snapshot()
+    if worth_rewriting(len(report.faults)) and (os.path.isfile(path) or not os.path.exists(path)):
         unwatched = [*report.unwatched, "the rest of the program, which has not reached its end"]
         with contextlib.suppress(OSError):  # the last write reports it
             write(replace(report, unwatched=unwatched), replace(settings, html=None))

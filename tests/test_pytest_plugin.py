@@ -241,7 +241,16 @@ TWO_SITES = "def test_grow(): grow()\ndef test_cancel(): cancel()\n"
 
 
 def test_baseline_survives_moves_and_fails_only_the_new_site(project, tmp_path_factory):
-    project.write("test_a.py", TWO_SITES)
+    project.write(
+        "test_a.py",
+        """
+        import multiprocessing
+        def test_grow(): grow()
+        def test_in_a_child():
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                pool.apply(cancel)
+        """,
+    )
     assert project.run("--fptrap-update-baseline", "-n2").returncode == 0
     assert project.known() == ["cancel", "grow"]
     moved = Project(shutil.copytree(project.path, tmp_path_factory.mktemp("other") / "checkout"))

@@ -1,9 +1,10 @@
 """Follow a watch into child processes, and bring their faults back.
 
-    launch   makes a new Python process run boot/sitecustomize.py
-    child    runs in the child: it watches on the parent's behalf
-    channel  the private folder through which faults come back
-    folder   the report of each process in `report_dir`, for jobs on several machines
+    launch       makes a new Python process run boot/sitecustomize.py
+    environment  holds the two variables that do that
+    child        runs in the child: it watches on the parent's behalf
+    channel      the private folder through which faults come back
+    folder       the report of each process in `report_dir`, for jobs on several machines
 
 A child's faults go to the watch that was opened last, like those of a thread without a block.
 Nothing but this module and `launch` is loaded until a child is started.
@@ -21,12 +22,12 @@ from _thread import RLock
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fptrap import kinds
 from fptrap.children import launch
 from fptrap.imports import preload
 
 if TYPE_CHECKING:
     from fptrap.children.channel import Inbox
+    from fptrap.fault import Fault
     from fptrap.watch import Watch
 
 _lock = RLock()
@@ -89,22 +90,28 @@ def _deliver() -> None:
         return
     watch = _open[-1]
     for fault in news.faults:
-        # A pool that is used again still has the settings of the watch that started it.
-        libraries = (frame.library or "" for frame in fault.native_stack)
-        unwanted = fault.kind in kinds.IEEE and fault.kind not in watch.settings.trap
-        if unwanted or watch.settings.ignores(fault.kind, fault.location, fault.library, libraries):
-            continue
-        if watch.settings.report_dir:
-            from fptrap.children import folder
-
-            folder.discount(watch, fault)
-        watch.absorb(fault, shown=fault.site in shown)
+        _route(fault, fault.site in shown)
     for event in news.contained:
         watch.absorb(event)
     for phrase in news.unwatched:
         watch.add_unwatched(phrase)
     for sentence in news.notes:
         watch.add_note(sentence)
+
+
+def _route(fault: Fault, shown: bool) -> None:
+    # A pool that is used again still has the settings of the watch that started it.
+    watch = next((watch for watch in reversed(_open) if watch.watches(fault.kind)), None)
+    if watch is None:
+        return
+    libraries = (frame.library or "" for frame in fault.native_stack)
+    if watch.settings.ignores(fault.kind, fault.location, fault.library, libraries):
+        fault.reason = "ignored by a pattern"
+    elif watch.settings.report_dir:
+        from fptrap.children import folder
+
+        folder.discount(watch, fault)
+    watch.absorb(fault, shown)
 
 
 def _announce() -> None:

@@ -1,7 +1,7 @@
 """The folder, private to the user, through which children hand their faults to the parent.
 
     action       the parent's present action, which a child reads at each new site
-    bell         a byte that children set when there is news, so that asking costs nothing
+    bell         two bytes that children set: there is news; some news could not be written
     stderr       which file the parent's stderr is
     *.setup      the settings for a child, as a Python literal
     PID-*.fault  a count of 8 bytes, then a report as JSON
@@ -48,7 +48,7 @@ class Inbox:
     def __init__(self, beside: str | None) -> None:
         self._folder = tempfile.mkdtemp(prefix="fptrap-", dir=beside and os.path.dirname(beside))
         self._action = _publish(Path(self._folder, "action"), b"record")
-        self._bell = _publish(Path(self._folder, "bell"), b"0")
+        self._bell = _publish(Path(self._folder, "bell"), b"00")
         Path(self._folder, "stderr").write_text(_stderr_identity())
         self._setups: dict[str, str] = {}
         self._messages: dict[str, _Message] = {}
@@ -58,7 +58,7 @@ class Inbox:
         return os.path.isdir(self._folder)
 
     def has_news(self) -> bool:
-        return self._bell[:] != b"0"
+        return self._bell[:] != b"00"
 
     def announce(self, action: str) -> None:
         """Set what children do about a new fault."""
@@ -75,8 +75,10 @@ class Inbox:
 
     def read(self) -> tuple[Report, set[tuple[object, ...]]]:
         """What is new since the last call, oldest first, and the sites that a child has printed."""
-        self._bell[:] = b"0"
+        lost, self._bell[:] = self._bell[1:] != b"0", b"00"
         news, shown = Report(backend=""), set[tuple[object, ...]]()
+        if lost:
+            news.unwatched.append(f"a child process that could not write to {self._folder}")
         try:
             names = os.listdir(self._folder)
         except OSError as error:
@@ -131,18 +133,20 @@ class Inbox:
 
 
 class Outbox:
-    """A child's end. Its methods raise OSError once the parent has gone."""
+    """A child's end. `claim` and `send` raise OSError once the parent has gone."""
 
     def __init__(self, setup: str) -> None:
         self._setup = Path(setup)
         self._counts: dict[tuple[object, ...], mmap.mmap] = {}
-        self._bell: mmap.mmap | bytearray = bytearray(1)
+        self._bell: mmap.mmap | bytearray = bytearray(2)
         with contextlib.suppress(OSError), self._setup.with_name("bell").open("r+b") as file:
             self._bell = mmap.mmap(file.fileno(), 0)
 
     def action(self) -> str:
         """What the parent wants done about a new fault."""
-        return self._setup.with_name("action").read_text().strip()
+        with contextlib.suppress(OSError):
+            return self._setup.with_name("action").read_text().strip()
+        return "record"
 
     def claim(self, fault: Fault) -> bool:
         """Whether this is the first child at that site whose stderr is the parent's own."""
@@ -158,15 +162,19 @@ class Outbox:
         """Hand over a report with at most one fault."""
         count = sum(fault.count for fault in report.faults)
         path = self._setup.with_name(f"{os.getpid()}-{os.urandom(8).hex()}.fault")
-        page = _publish(path, _HEADER.pack(count, shown) + report_json.dumps(report).encode())
+        try:
+            page = _publish(path, _HEADER.pack(count, shown) + report_json.dumps(report).encode())
+        except OSError:
+            self._bell[1:] = b"1"
+            raise
         self._counts.update((fault.site, page) for fault in report.faults)
-        self._bell[:] = b"1"
+        self._bell[:1] = b"1"
 
     def recount(self, fault: Fault) -> None:
         """Tell the parent that a site has come up again."""
         if page := self._counts.get(fault.site):
             _COUNT.pack_into(page, 0, fault.count)
-            self._bell[:] = b"1"
+            self._bell[:1] = b"1"
 
 
 def _publish(path: Path, data: bytes) -> mmap.mmap:

@@ -39,6 +39,7 @@ def start(setup: str) -> None:
 def adopt_inherited(watches: Sequence[Watch], setup: str | None) -> None:
     """After a fork, make the watches that were open report to the parent."""
     for watch in watches:
+        watch.excuses.clear()  # they change as time goes on, so the parent asks them
         watch.listeners.clear()
         watch.repeat_listeners.clear()
         _set_action(watch, "record")
@@ -54,7 +55,7 @@ def _delegate(watch: Watch, setup: str) -> None:
     children.delegated[watch] = setup
     outbox = functools.cache(functools.partial(_outbox, setup))
     watch.listeners.append(lambda fault, _: _hand_over(watch, outbox(), fault))
-    watch.repeat_listeners.append(lambda fault: outbox().recount(fault))
+    watch.repeat_listeners.append(lambda fault: _repeat(watch, outbox(), fault))
     _say_goodbye_at_exit()
 
 
@@ -66,18 +67,27 @@ def _outbox(setup: str) -> Outbox:
 
 
 def _hand_over(watch: Watch, outbox: Outbox, fault: Fault) -> None:
-    _set_action(watch, "record")
+    action = _ask_parent(watch, outbox)
     with contextlib.suppress(OSError):
-        action = outbox.action()
         show = action == "warn" and outbox.claim(fault)
         outbox.send(Report("", [fault], unwatched=watch.unwatched), shown=show)
-        if action == "raise":
-            _set_action(watch, "raise")
         if show:
             preload("fptrap.report.text")
             from fptrap.report.text import print_fault
 
             print_fault(fault)
+
+
+def _repeat(watch: Watch, outbox: Outbox, fault: Fault) -> None:
+    outbox.recount(fault)
+    if watch.settings.on_fault == "raise":  # the parent's watch may have ended since
+        _ask_parent(watch, outbox)
+
+
+def _ask_parent(watch: Watch, outbox: Outbox) -> str:
+    action = outbox.action()
+    _set_action(watch, "raise" if action == "raise" else "record")
+    return action
 
 
 def _set_action(watch: Watch, action: str) -> None:

@@ -44,7 +44,8 @@ class _Journal:
         if earlier := self._latest.get(fault.site):
             self.carried[fault.site] += earlier.count
         self._latest[fault.site] = fault
-        if self._first.setdefault(fault.site, fault) is fault:
+        new = self._first.setdefault(fault.site, fault) is fault
+        if new and outputs.worth_rewriting(len(self._first)):
             self.write(watch)
 
     def write(self, watch: Watch) -> None:
