@@ -2,7 +2,7 @@ from ._arrays cimport Array
 
 
 cpdef enum Floats:
-    # Where a bare float counts as data. Elsewhere it is taken for an option or a bound.
+    # Where a single number counts as data. Elsewhere it is taken for an option or a bound.
     IN_LISTS
     OUTSIDE_OBJECTS
     ANYWHERE

@@ -177,6 +177,8 @@ cdef class Search:
             if type(made) is not Array:
                 return SKIP if made is None else VIEW
             seen = made
+            if not (seen.layout.axes or counts):
+                return SKIP
             self.saw_arrays = True
         else:
             return treatment[0]

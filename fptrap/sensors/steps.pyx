@@ -80,6 +80,7 @@ cdef object swept = _local()
 cdef object judge = None
 cdef int polled_flags = 0
 cdef bint thorough = False, polls_libraries = False
+cdef tuple last_polling = ()
 cdef int origin_version = 1
 cdef Py_ssize_t births = 0
 # Since 3.13 a JIT may leave the instruction pointer stale, and with it our idea of the stack.
@@ -567,8 +568,8 @@ cdef class Router(hooks.Listener):
         return ask(judge.failed, (failure,)) if isinstance(failure, Exception) else failure
 
     cdef bint polls(self, frame, CodeMap mapped) except -1:
-        if _fenv.is_paused() and mapped.origin_version != origin_version:
-            return False
+        if _fenv.is_paused() and frame is <object>PyEval_GetFrame():
+            return False  # The judge has called it.
         cdef int whose = origin_of(frame, mapped)
         return whose == USER or (whose == LIBRARY and polls_libraries)
 
@@ -601,12 +602,13 @@ def poll(int flags, bint everywhere, bint check_values):
     They test `flags`, run in library code too if `everywhere`, and look at results in user code if
     `check_values`.
     """
-    global polled_flags, polls_libraries, thorough
+    global polled_flags, polls_libraries, thorough, last_polling
     cdef bint wanted = everywhere or check_values
     if not wanted and not (polls_libraries or thorough):
         return
-    if wanted and (everywhere, check_values) != (polls_libraries, thorough):
-        forget_origins()
+    if wanted and (flags != 0, everywhere, check_values) != last_polling:
+        last_polling = flags != 0, everywhere, check_values
+        forget_origins()  # That brings back the hooks which the last way of polling did not need.
     polled_flags, polls_libraries, thorough = flags, everywhere, check_values
     hooks.set_polling(wanted)
 
