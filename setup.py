@@ -9,17 +9,30 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 PACKAGE = Path("fptrap")
-HAS_TRAPS = (
+NATIVE = PACKAGE / "_native"
+FRAMES = PACKAGE / "cpython/frames.c"
+WINDOWS = sys.platform == "win32"
+LINUX_X86_64 = (
     sys.platform == "linux"
     and platform.machine() == "x86_64"
-    and platform.libc_ver()[0] == "glibc"
     and sys.maxsize > 2**32
     and not os.environ.get("FPTRAP_BUILD_WITHOUT_TRAPS")
 )
-FRAMES = PACKAGE / "cpython/frames.c"
-TRAPS = sorted(PACKAGE.glob("_native/linux_x86_64/*.c" if HAS_TRAPS else "_native/no_traps.c"))
+
+
+def sensor_sources() -> list[Path]:
+    sources = [NATIVE / "division_signal.c"]
+    if not WINDOWS:
+        sources.append(NATIVE / "announce.c")
+    if LINUX_X86_64 and platform.libc_ver()[0] == "glibc":
+        return sources + sorted(NATIVE.glob("linux_x86_64/*.c"))
+    if LINUX_X86_64:
+        sources += [NATIVE / "linux_x86_64/decode.c", NATIVE / "linux_x86_64/division.c"]
+    return [*sources, NATIVE / "no_traps.c"]
+
+
 C_SOURCES = {
-    "fptrap._fenv": [*TRAPS, FRAMES],
+    "fptrap._fenv": [*sensor_sources(), FRAMES],
     "fptrap.cpython.bytecode": [FRAMES],
     "fptrap.cpython.hooks": [PACKAGE / "cpython/tracing.c"],
     "fptrap.sensors.steps": [FRAMES],
@@ -28,19 +41,16 @@ C_SOURCES = {
 
 def extension(source: Path) -> Extension:
     name = ".".join(source.with_suffix("").parts)
-    windows = sys.platform == "win32"
+    # The scans need the vectoriser; elsewhere -O3 only makes the build slow.
+    level = "-O3" if source.stem == "_arrays" else "-O2"
     return Extension(
         name,
         [path.as_posix() for path in (source, *C_SOURCES.get(name, ()))],
         include_dirs=["."],
         depends=[path.as_posix() for path in PACKAGE.rglob("*.h")] if name in C_SOURCES else [],
-        libraries=[] if windows else ["m"],
-        extra_compile_args=[] if windows else [
-            # The scans need the vectoriser; elsewhere -O3 only makes the build slow.
-            "-O3" if source.stem == "_arrays" else "-O2",
-            "-g0",
-            "-fvisibility=hidden",
-        ],
+        define_macros=[("FP_CAN_SKIP_DIVISION", str(int(LINUX_X86_64)))],
+        libraries=[] if WINDOWS else ["m"],
+        extra_compile_args=[] if WINDOWS else [level, "-g0", "-fvisibility=hidden"],
     )
 
 

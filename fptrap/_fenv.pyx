@@ -43,6 +43,13 @@ cdef extern from "fptrap/_native/traps.h":
     void *fp_replacement(const char *name)
 
 
+cdef extern from "fptrap/_native/divisions.h":
+    bint FP_CAN_SKIP_DIVISION, fp_has_skipped_divisions
+    void fp_catch_divisions(bint open)
+    fp_event *fp_skipped_division()
+    void fp_forget_division()
+
+
 cdef extern from "Python.h":
     str PyUnicode_DecodeFSDefault(const char *path)
 
@@ -55,6 +62,9 @@ FE_OVERFLOW = C_OVERFLOW
 FE_UNDERFLOW = C_UNDERFLOW
 FE_INEXACT = C_INEXACT
 FE_ALL_EXCEPT = C_ALL_EXCEPT
+
+#: Whether this build can turn an integer division into an exception.
+CAN_SKIP_DIVISION = FP_CAN_SKIP_DIVISION
 
 #: An Inf comes before the NaN that is made from it.
 BITS = {
@@ -151,6 +161,9 @@ cdef list own_events():
     cdef list events = []
     while fp_take_own(&raw):
         add_events(events, &raw)
+    if fp_has_skipped_divisions and fp_skipped_division():
+        add_events(events, fp_skipped_division())
+        fp_forget_division()
     return events
 
 
@@ -202,7 +215,7 @@ cdef bint install(const fp_wakers *wakers, bint may_step) noexcept:
 
 
 cdef bint needs_attention() noexcept:
-    return fp_needs_attention()
+    return fp_needs_attention() or (fp_has_skipped_divisions and fp_skipped_division() != NULL)
 
 
 cdef void rearm() noexcept:
@@ -230,6 +243,11 @@ def unsupported():
 
 def watch(bint is_open, int watched, bint strict):
     fp_watch(is_open, watched, strict)
+
+
+def catch_divisions(bint is_open):
+    """In place of watch(), where traps do not work."""
+    fp_catch_divisions(is_open)
 
 
 def watch_here(int watched):

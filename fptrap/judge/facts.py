@@ -89,7 +89,7 @@ def _add_instruction(suspect: Suspect, facts: dict[str, Any]) -> None:
     if "operands" in facts:
         return
     # libm raises an exception by a made-up sum such as -1 / 0, which would only mislead.
-    staged = "/libm." in (suspect.event.addresses[0][0] or "") if trapped else False
+    staged = trapped and any("/libm." in (file or "") for file, _ in suspect.event.addresses[:1])
     if trapped and trapped.operands and not staged:
         dtype = trapped.operand_dtype or trapped.dtype
         texts = [number_text(operand, dtype) for operand in trapped.operands]

@@ -43,7 +43,7 @@ def flags_work() -> bool:
 
 @functools.cache
 def choose(wanted: str) -> Backend:
-    """The backend for a setting. Integer division is caught on either, where traps work."""
+    """The backend for a setting. Integer division is caught on either."""
     reason = why_no_traps()
     if wanted == "trap" and reason:
         raise BackendError(f"the trap backend does not work here: {reason}")

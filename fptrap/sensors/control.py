@@ -31,6 +31,8 @@ def update(opened: Sequence[Ledger]) -> None:
         _fenv.watch_here(0 if by_flags else local)
         _fenv.watch(bool(opened), 0 if by_flags else shared, strict)
         threads.refresh()
+    else:
+        _fenv.catch_divisions(bool(opened))
     if not opened:
         steps.rest()
 

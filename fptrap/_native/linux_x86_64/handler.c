@@ -177,6 +177,21 @@ static int handles_own_division(const ucontext_t *context)
     return library && library == fp_library_at(context->uc_mcontext.gregs[REG_RIP], &bias);
 }
 
+/* Signal-safe. The code may still crash on the made-up result, so the location goes out first. */
+static int report_division(const struct fp_operation *operation, uintptr_t address)
+{
+    uintptr_t bias = 0;
+    const char *library = fp_library_at(address, &bias);
+    fp_announce_division(fp_process.opener, library, address - bias);
+    struct fp_event *event = fp_begin_event(0, FP_INTEGER_DIVISION, address);
+    if (!event)
+        return 0;
+    event->operation = *operation;
+    fp_unwind(event);
+    fp_publish(event);
+    return 1;
+}
+
 static void on_fpe(int number, siginfo_t *info, void *raw_context)
 {
     ucontext_t *context = raw_context;
@@ -190,7 +205,8 @@ static void on_fpe(int number, siginfo_t *info, void *raw_context)
     } else if (from_cpu && trap == SIMD_EXCEPTION) {
         ours = handle_simd_exception(context);
     } else if (from_cpu && trap == DIVIDE_ERROR) {
-        ours = fp_process.open && !handles_own_division(context) && fp_skip_division(context);
+        ours = fp_process.open && !handles_own_division(context)
+               && fp_skip_division(context, &fp_thread.skips, report_division);
     }
     errno = saved_errno;
     if (!ours)

@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 #include <ucontext.h>
 
+#include "../divisions.h"
 #include "../traps.h"
 
 /* In MXCSR the flags are the low bits, with the values of FE_*; their masks lie 7 bits higher. */
@@ -77,17 +78,13 @@ struct fp_x86 {
     int size, reg, vvvv, rm /* -1: memory */, mask, rex;
     uintptr_t address; /* 0: unknown */
 };
+uint64_t fp_general_register(const ucontext_t *context, int number);
 int fp_decode(const ucontext_t *context, struct fp_x86 *instruction);
 enum fp_cause fp_cause_of(const struct fp_operation *operation);
 
 /* registers.c; all but the first signal-safe. */
 void fp_learn_register_layout(void);
-uint64_t fp_general_register(const ucontext_t *context, int number);
-int fp_read_memory(void *into, uintptr_t address, size_t size);
 void fp_copy_operands(const ucontext_t *context, const struct fp_x86 *instruction);
-
-/* division.c; signal-safe. Returns 0 if the program cannot go on. */
-int fp_skip_division(ucontext_t *context);
 
 /* unwind.c; signal-safe after its first call. */
 void fp_unwind(struct fp_event *event);

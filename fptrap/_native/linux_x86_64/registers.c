@@ -17,17 +17,8 @@ void fp_learn_register_layout(void)
         __get_cpuid_count(13, component, &unused, &component_offsets[component], &unused, &unused);
 }
 
-uint64_t fp_general_register(const ucontext_t *context, int number)
-{
-    static const int by_number[16] = {
-        REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, REG_RBP, REG_RSI, REG_RDI,
-        REG_R8, REG_R9, REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15,
-    };
-    return context->uc_mcontext.gregs[by_number[number]];
-}
-
 /* Through the kernel: the lanes of a masked load that are switched off may lie in no page. */
-int fp_read_memory(void *into, uintptr_t address, size_t size)
+static int read_memory(void *into, uintptr_t address, size_t size)
 {
     struct iovec local = {into, size}, remote = {(void *)address, size};
     return address && process_vm_readv(fp_process.pid, &local, 1, &remote, 1, 0) > 0;
@@ -65,5 +56,5 @@ void fp_copy_operands(const ucontext_t *context, const struct fp_x86 *instructio
     if (instruction->rm >= 0)
         copy_vector(context, instruction->rm, operation->rm);
     operation->has_rm =
-        instruction->rm >= 0 || fp_read_memory(operation->rm, instruction->address, operation->bytes);
+        instruction->rm >= 0 || read_memory(operation->rm, instruction->address, operation->bytes);
 }
