@@ -10,12 +10,15 @@ from fptrap.fault import Location
 from fptrap.imports import preload
 from fptrap.sensors.steps import Origin, capture
 
-__all__ = ["Place", "Stack", "capture", "locate", "locations", "source_lines", "user_place"]
+__all__ = ["Place", "Stack", "capture", "locate", "locations", "source_lines", "typed", "user_place"]
 
 #: A code object, and an offset in it.
 Place = tuple[CodeType, int]
 #: Innermost first, without fptrap's own frames.
 Stack = list[Place]
+
+#: The lines of code that came from -c or stdin. In linecache, warnings would print them too.
+typed: dict[str, list[str]] = {}
 
 
 def user_place(stack: Stack) -> Place:
@@ -55,6 +58,8 @@ def _locate(code: CodeType, offset: int, module: str | None) -> Location:
 
 
 def source_lines(file: str) -> list[str]:
+    if file in typed:
+        return typed[file]
     preload("linecache")
     preload("tokenize")
     import linecache

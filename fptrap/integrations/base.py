@@ -36,6 +36,10 @@ class Integration:
         """Whether this is compiled code that may write its results into its arguments."""
         return False
 
+    def only_reads(self, callee: object) -> bool:
+        """Whether this compiled function is known to write into none of its arguments."""
+        return False
+
     def hides_flags(self, callee: object) -> bool:
         """Whether this compiled function may compute in other threads, or clears its flags."""
         return False

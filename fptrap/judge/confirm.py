@@ -80,7 +80,8 @@ def _explained_by_inputs(suspect: Suspect, operation: Operation, result: Array) 
     if event.cause == Cause.FLAG and operation.step.births != steps.births_so_far():
         return PASSED_ON  # A callback has made it.
     inputs = Search(operation.inputs, suspect.bits, Floats.OUTSIDE_OBJECTS, everything=True).bad
-    earlier = [view for view in inputs if not view.overlaps(result)]
+    outputs = Search((operation.result,), suspect.bits, everything=True).bad if inputs else []
+    earlier = [view for view in inputs if not any(map(view.overlaps, outputs))]
     overwritten = len(earlier) < len(inputs)
     if not earlier and not overwritten:
         # After many comparisons the traps were off, and the NaN may be a constant.
@@ -108,7 +109,8 @@ def _look_beyond_result(suspect: Suspect, operation: Operation, result: Search) 
         # Without the result, the flag of an operator is all that there is to go by.
         suspect.confirmed = operation.has_result
         return None if operation.is_elementwise and not operation.has_result else FINITE
-    if result.saw_floats and not is_foreign:
+    only_reads = any(each.only_reads(operation.callee) for each in integrations.active)
+    if only_reads or (result.saw_floats and not is_foreign):
         return FINITE
 
     # Where numbers were returned, the arguments are more likely inputs, whose NaNs are constants.

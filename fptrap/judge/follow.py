@@ -21,8 +21,6 @@ from fptrap.values import Floats, Search
 MOST_SUSPECTS = 64
 REPAIRED = "the library repaired it"
 
-#: What these run was handed over by another thread or process, and goes back there.
-_EXECUTORS = ("concurrent.futures.thread", "concurrent.futures.process", "multiprocessing.pool")
 _ARITHMETIC = {"__array_ufunc__"} | {
     side + name
     for side in ("", "r")
@@ -35,7 +33,7 @@ def is_user(frame: FrameType) -> bool:
 
 
 def _ends_library(frame: FrameType) -> bool:
-    return is_user(frame) or code_map(frame.f_code).memo.get("module") in _EXECUTORS
+    return steps.origin(frame) in (Origin.USER, Origin.EXECUTOR)
 
 
 def _caller(frame: FrameType) -> FrameType | None:

@@ -18,6 +18,7 @@ _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}"
 _STANDARD = os.path.join(os.path.realpath(os.path.dirname(os.__file__)), "")
 _OURS = os.path.join(os.path.realpath(os.path.dirname(os.path.dirname(__file__))), "")
 _SYSTEM = ("/usr/", "/lib/", "/lib64/", "/nix/store/", "/opt/intel/", "/System/")
+_EXECUTORS = ("concurrent.futures.thread", "concurrent.futures.process", "multiprocessing.pool")
 
 _packages: frozenset[str] = frozenset()
 _paths: frozenset[str] = frozenset()
@@ -86,7 +87,9 @@ def classify(frame: FrameType) -> int:
     # A link in site-packages may point into a package store, which is no more the user's.
     if not (_is_installed(path) or _is_installed(file)) or _is_named(path, module or ""):
         return Origin.USER
-    return Origin.LIBRARY if any(part in file for part in _INSTALLED) else Origin.STANDARD
+    if any(part in file for part in _INSTALLED):
+        return Origin.LIBRARY
+    return Origin.EXECUTOR if module in _EXECUTORS else Origin.STANDARD
 
 
 def is_users_library(library: str) -> bool:

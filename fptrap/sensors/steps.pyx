@@ -62,6 +62,8 @@ cpdef enum Until:
 cpdef enum Origin:
     OURS = 1
     STANDARD
+    # The part of the standard library that runs tasks for other threads and processes.
+    EXECUTOR
     LIBRARY
     USER
 
@@ -454,7 +456,11 @@ cdef inline bint needs_operands(CodeMap mapped, Instruction *instruction) noexce
 cdef bint hides_flags(Instruction *instruction, list operands) except -1:
     if not operands:
         return False
-    if threaded_type is not None:
+    kind = type(operands[0])
+    # An object that is called, such as a model, has inputs of its own that are not seen here.
+    if threaded_type is not None and (
+        instruction.role != CALL or kind is BuiltinFunctionType or kind is METHOD_DESCRIPTOR
+    ):
         for operand in operands:
             if PyType_IsSubtype(<type>type(operand), <type>threaded_type):
                 return True
@@ -571,11 +577,11 @@ cdef class Router(hooks.Listener):
         if _fenv.is_paused() and frame is <object>PyEval_GetFrame():
             return False  # The judge has called it.
         cdef int whose = origin_of(frame, mapped)
-        return whose == USER or (whose == LIBRARY and polls_libraries)
+        return whose == USER or (whose >= EXECUTOR and polls_libraries)
 
     cdef bint polls_at(self, CodeMap mapped, int offset) noexcept:
         cdef Instruction *instruction = mapped.at(offset)
-        if not (polls_libraries or thorough) or mapped.origin < LIBRARY:
+        if not (polls_libraries or thorough) or mapped.origin < EXECUTOR:
             return False
         if not FP_FRAMES_READABLE or needs_operands(mapped, instruction):
             return True
