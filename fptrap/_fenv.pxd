@@ -56,3 +56,6 @@ cdef void rearm() noexcept
 cpdef bint is_paused() noexcept
 cpdef unsigned pause() noexcept
 cpdef void resume(unsigned saved) noexcept
+cdef void redirect_within(
+    const char *file, const char *name, void *replacement, void **original
+) noexcept

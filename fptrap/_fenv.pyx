@@ -41,6 +41,7 @@ cdef extern from "fptrap/_native/traps.h":
     void fp_signal_thread(int thread, int call)
     const char *fp_library_at(uintptr_t address, uintptr_t *bias)
     void *fp_replacement(const char *name)
+    void fp_redirect_within(const char *file, const char *name, void *replacement, void **original)
 
 
 cdef extern from "fptrap/_native/divisions.h":
@@ -281,3 +282,9 @@ def signal_thread(int thread, int call):
 def replacement(str name):
     """The address of what redirected code calls in place of a function, or 0."""
     return <uintptr_t>fp_replacement(name.encode())
+
+
+cdef void redirect_within(
+    const char *file, const char *name, void *replacement, void **original
+) noexcept:
+    fp_redirect_within(file, name, replacement, original)

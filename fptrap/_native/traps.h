@@ -90,5 +90,8 @@ void fp_signal_thread(int thread, int call);
 const char *fp_library_at(uintptr_t address, uintptr_t *bias);
 /* What redirected code calls in place of a function, or NULL. */
 void *fp_replacement(const char *name);
+/* Redirect a library's calls to one of its own functions, for good, once fp_install has run.
+   `file` is part of the library's path. If the call is found, `original` is set first. */
+void fp_redirect_within(const char *file, const char *name, void *replacement, void **original);
 
 #endif

@@ -120,20 +120,28 @@ static void redirect_table(const struct library *library, const uintptr_t *tags,
     }
 }
 
-static void redirect_library(const struct library *library)
+/* Fills in the library's dynamic section, and DT_RELACOUNT. Returns whether it can be used. */
+static int read_tags(const struct library *library, uintptr_t *tags, size_t *relative)
 {
     const ElfW(Phdr) *dynamic = find_header(library, PT_DYNAMIC);
     /* The loader makes the addresses in a dynamic section absolute only if it is writable. */
-    if (!dynamic || !(dynamic->p_flags & PF_W) || holds(library, (uintptr_t)redirect_library))
-        return;
-    uintptr_t tags[DT_NUM] = {0};
-    size_t relative = 0;
+    if (!dynamic || !(dynamic->p_flags & PF_W))
+        return 0;
     for (const ElfW(Dyn) *entry = (const void *)(library->bias + dynamic->p_vaddr); entry->d_tag; entry++) {
         if (entry->d_tag == DT_RELACOUNT)
-            relative = entry->d_un.d_val;
+            *relative = entry->d_un.d_val;
         else if (entry->d_tag > 0 && entry->d_tag < DT_NUM)
             tags[entry->d_tag] = entry->d_un.d_val;
     }
+    return 1;
+}
+
+static void redirect_library(const struct library *library)
+{
+    uintptr_t tags[DT_NUM] = {0};
+    size_t relative = 0;
+    if (holds(library, (uintptr_t)redirect_library) || !read_tags(library, tags, &relative))
+        return;
     redirect_table(library, tags, tags[DT_JMPREL], 0, tags[DT_PLTRELSZ]);
     redirect_table(library, tags, tags[DT_RELA], relative, tags[DT_RELASZ]);
 }
@@ -161,4 +169,25 @@ void fp_redirect_new_libraries(void)
         dlclose(handle);
     }
     dlerror();
+}
+
+void fp_redirect_within(const char *file, const char *name, void *replacement, void **original)
+{
+    if (newest)
+        fp_redirect_new_libraries();
+    for (const struct library *library = newest; library; library = library->older) {
+        uintptr_t tags[DT_NUM] = {0};
+        size_t relative;
+        if (library->unloaded || !strstr(library->path, file) || !read_tags(library, tags, &relative))
+            continue;
+        const ElfW(Rela) *calls = (const void *)tags[DT_JMPREL];
+        for (size_t index = 0; index < tags[DT_PLTRELSZ] / sizeof *calls; index++) {
+            const ElfW(Sym) *symbol = (const ElfW(Sym) *)tags[DT_SYMTAB] + ELF64_R_SYM(calls[index].r_info);
+            if (symbol->st_shndx != SHN_UNDEF && !strcmp(name, (const char *)tags[DT_STRTAB] + symbol->st_name)) {
+                *original = (void *)(library->bias + symbol->st_value);
+                write_slot(library, (void **)(library->bias + calls[index].r_offset), replacement);
+                return;
+            }
+        }
+    }
 }
