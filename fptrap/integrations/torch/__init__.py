@@ -10,7 +10,6 @@ private     all use of torch's private API
 
 from __future__ import annotations
 
-import functools
 from types import BuiltinFunctionType, FrameType, MethodDescriptorType
 
 import torch
@@ -36,10 +35,9 @@ from fptrap.integrations.torch._hot import trace, view
 from fptrap.integrations.torch.marks import marks
 from fptrap.integrations.torch.scaling import scaling
 from fptrap.judge import Suspect
-from fptrap.sensors import steps
 from fptrap.settings import Settings
 
-_OPERATORS = {"divide": "div", "multiply": "mul", "subtract": "sub", "power": "pow"}
+_OPS = {"divide": "div", "multiply": "mul", "subtract": "sub", "power": "pow", "half": "to"}
 
 
 def _native_name(callee: object) -> str:
@@ -62,18 +60,18 @@ class _Torch(Integration):
         accelerator = torch.accelerator.current_accelerator()
         self._accelerator = accelerator and accelerator.type
         self._device_in_use = self._open = False
+        if self._accelerator and private.has(private.GUARDS):
+            private.when_in_use(self._accelerator, self._watch_device)
 
     def start(self, settings: Settings) -> None:
         self._open = True
-        self._prepare
         for phrase in private.lacking():
             judge.unwatched(phrase)
         if private.has(private.GUARDS):
             if settings.marks:
                 marks.watch("cpu")
             else:
-                untrapped.guards.switch_on()
-                steps.set_threaded_type(torch.Tensor)
+                untrapped.start()
             if self._device_in_use:
                 self._watch_device()
         if private.has(private.FORWARD_LINES):
@@ -81,12 +79,6 @@ class _Torch(Integration):
         for patch in self._patches:
             patch.apply()
         when_imported(private.COMPILED_GRAPH[0], compiled.start)
-
-    @functools.cached_property
-    def _prepare(self) -> None:
-        compiled.hide_fptrap()
-        if self._accelerator and private.has(private.GUARDS):
-            private.when_in_use(self._accelerator, self._watch_device)
 
     def _watch_device(self) -> None:
         self._device_in_use = True
@@ -96,8 +88,7 @@ class _Torch(Integration):
 
     def stop(self) -> None:
         self._open = False
-        untrapped.guards.switch_off()
-        steps.set_threaded_type(None)
+        untrapped.stop()
         marks.stop()
         forward.stop()
         compiled.stop()
@@ -146,7 +137,7 @@ class _Torch(Integration):
         functions = symbols.function_names(suspect.event.addresses)
         op = ops.in_native_stack(reversed(functions)) if private.has(private.GUARDS) else None
         # Flags, and traps in worker threads, come without the caller's native stack.
-        if not op and is_tensor and hasattr(torch.ops.aten, name := _OPERATORS.get(name, name)):
+        if not op and is_tensor and hasattr(torch.ops.aten, name := _OPS.get(name, name)):
             op = f"aten::{name}"
         fault.hint = fault.hint or hint_for(fault)
         fault.operation = op or fault.operation or fault.details.get("node")
@@ -154,3 +145,4 @@ class _Torch(Integration):
 
 values.register(torch.Tensor, view)
 integration = _Torch()
+compiled.hide_fptrap()

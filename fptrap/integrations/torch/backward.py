@@ -25,14 +25,13 @@ from fptrap.judge import Cause, Event
 MASKED = "it did not reach a gradient"
 
 #: These only move or drop elements, and so need no hook.
+_MOVING_OPS = """
+    T Transpose Permute View UnsafeView ReshapeAlias Squeeze Unsqueeze Alias Clone Select Slice
+    Split SplitWithSizes Unbind Cat Stack Neg Relu Threshold
+"""
 _MOVERS = frozenset(
-    f"{name}Backward{overload}"
-    for name in """
-        T Transpose Permute View UnsafeView ReshapeAlias Squeeze Unsqueeze Alias Clone Select Slice
-        Split SplitWithSizes Unbind Cat Stack Neg Relu Threshold
-    """.split()
-    for overload in "0123"
-) | {"AccumulateGrad"}
+    ["AccumulateGrad", *(f"{name}Backward{n}" for name in _MOVING_OPS.split() for n in range(4))]
+)
 #: Its backward runs a forward pass of its own.
 _CHECKPOINT = "CheckpointFunctionBackward"
 
@@ -55,7 +54,9 @@ class _Pass:
         keep_graph: bool = False,
         create_graph: bool = False,
         inputs: Sequence[Any] = (),
+        allow_unreachable: bool = False,
         accumulate_grad: bool = False,
+        *more: object,
         **others: object,
     ) -> None:
         self.roots, self.given, self.inputs = roots, given, inputs
@@ -86,7 +87,7 @@ class _Pass:
         elif holds(losses):
             self.bad_loss = True
             if not scaling.overflowed:
-                escapes.reached(losses, stacks.capture(), {"details": {"found in": "the loss"}})
+                escapes.reached(losses, "the loss", stacks.capture(), {})
         if not private.runs_compiled_autograd():
             self.nodes, self.hooked = walk([node for node in starts if node is not None], _MOVERS)
 
@@ -161,7 +162,7 @@ class _Pass:
             return
         made = holds(outputs)
         sure = sorted(events, key=lambda event: event.cause in (Cause.COMPARISON, Cause.CONVERSION))
-        event = next((each for each in sure if made & _bit(each)), None)
+        event = next((each for each in sure if made & facts.bit_of(each)), None)
         scale_free = event is not None and event.kind == kinds.DIVBYZERO
         if event is None:
             event = Event(kinds.INVALID if made & NAN else kinds.OVERFLOW)
@@ -170,7 +171,7 @@ class _Pass:
             overflowed = self.overflowed or any(each.kind == kinds.OVERFLOW for each in events)
             is_arithmetic = event.kind == kinds.INVALID and event.cause == Cause.ARITHMETIC
             scale_free |= is_arithmetic and not (overflowed or arrived)
-        event.value = next(output for output in outputs if holds(output) & _bit(event))
+        event.value = next(output for output in outputs if holds(output) & facts.bit_of(event))
         event.facts = self._describe(node, event, incoming, summed=bool(arrived))
         self.births.append(_Birth(node, event, scale_free))
 
@@ -265,10 +266,6 @@ class _Pass:
 
 def _view(gradient: torch.Tensor | None) -> Any:
     return None if gradient is None else view(gradient)
-
-
-def _bit(event: Event) -> int:
-    return {kinds.INVALID: NAN, kinds.DIVBYZERO: INF, kinds.OVERFLOW: INF}.get(event.kind, 0)
 
 
 def _node_of(end: torch.Tensor | GradientEdge) -> Any:

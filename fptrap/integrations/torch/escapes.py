@@ -7,18 +7,23 @@ from collections.abc import Iterable
 import torch
 
 from fptrap import judge, kinds
-from fptrap.integrations.torch.facts import Facts
+from fptrap.integrations.torch.facts import Facts, add_details
 from fptrap.judge import Event
 from fptrap.stacks import Stack
 
+_UNSEEN = "no operation was seen to make it; check the data and the loaded weights"
 
-def reached(value: object, stack: Stack, facts: Facts) -> None:
+
+def reached(value: object, where: str, stack: Stack, facts: Facts) -> None:
     """Blame the births that are still inside the library, or else the data."""
     for suspect in judge.suspects():
+        suspect.event.value = value
+        suspect.take_value()
         judge.escape(suspect)
     if not judge.births():
-        hint = "no operation here was seen to make it; check the data and the loaded weights"
-        judge.convict(Event(kinds.NONFINITE, value, facts | {"hint": hint}), stack)
+        add_details(facts, found_in=where)
+        facts["hint"] = facts.get("hint") or _UNSEEN
+        judge.convict(Event(kinds.NONFINITE, value, facts), stack)
 
 
 def name_unwatched(tensors: Iterable[torch.Tensor]) -> None:

@@ -8,11 +8,18 @@ from typing import Any
 
 import torch
 
-from fptrap import stacks
+from fptrap import kinds, stacks
+from fptrap._arrays import INF, NAN
 from fptrap.integrations.torch import private
 from fptrap.integrations.torch._hot import Trace
+from fptrap.judge import Event
 
 Facts = dict[str, Any]
+
+
+def bit_of(event: Event) -> int:
+    """What a value holds after such an event."""
+    return {kinds.INVALID: NAN, kinds.DIVBYZERO: INF, kinds.OVERFLOW: INF}.get(event.kind, 0)
 
 
 def add_details(facts: Facts, **details: str | None) -> None:

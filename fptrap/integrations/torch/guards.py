@@ -19,6 +19,9 @@ REPEAT_SECONDS = 1.0
 #: Passing on this many calls takes about as long as taking the guards out and putting them back.
 IDLE_CALLS = 2000
 
+#: Each with the function that takes it out.
+_installed: dict[Guards, Callable[[], None]] = {}
+
 
 class Guards:
     def __init__(
@@ -26,8 +29,7 @@ class Guards:
     ) -> None:
         self._entries, self._kind, self._sensor = entries, kind, sensor
         self._switch = Switch()
-        self._switch.expire = self.remove
-        self._undo: Callable[[], None] | None = None
+        self._switch.expire = self._expire
         self._off_since = -REPEAT_SECONDS
         self._repeated = False
         # torch frees a kernel that is taken out, even if a thread is waiting for the GIL in it.
@@ -35,7 +37,7 @@ class Guards:
 
     def switch_on(self) -> None:
         self._repeated = time.monotonic() - self._off_since < REPEAT_SECONDS
-        if not self._undo:
+        if self not in _installed:
             self._install()
         self._switch.on, self._switch.thread, self._switch.shared = True, get_ident(), False
 
@@ -44,13 +46,16 @@ class Guards:
             return
         self._switch.on, self._switch.idle_calls_left = False, IDLE_CALLS
         if not self._repeated:
-            self._switch.expire()
+            self._expire()
         self._off_since = time.monotonic()
 
     def _install(self) -> None:
         private.prepare_wrapped_numbers()
         entries = [entry for entry in self._entries() if not private.is_overridden(*entry)]
-        self._undo = private.override(
+        # One set must not wrap another's guards, which would be gone from under it one day.
+        for other in [other for other in _installed if not other._switch.on]:
+            other._remove()
+        _installed[self] = private.override(
             {
                 (name, key): self._kind(
                     ops.op(name), private.kernel(name, key), self._switch, self._sensor
@@ -60,8 +65,11 @@ class Guards:
         )
         self._kept_alive.append([private.kernel(*entry) for entry in entries])
 
-    def remove(self) -> None:
+    def _expire(self) -> None:
         # The dispatcher reads its table without a lock, so it is left alone under other threads.
-        if self._undo and not self._switch.shared:
-            self._undo()
-            self._undo = None
+        if not self._switch.shared:
+            self._remove()
+
+    def _remove(self) -> None:
+        if undo := _installed.pop(self, None):
+            undo()

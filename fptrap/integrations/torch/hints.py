@@ -27,7 +27,7 @@ def for_op(base: str, kind: str, dtype: str, given_inf: bool, only_masks: bool) 
         return "all targets are ignore_index (or there are none), so the mean loss is 0 / 0"
     if kind == kinds.INVALID and not given_inf and base.partition("_")[0] in ("std", "var"):
         return "one element has no sample variance; skip such a batch, or pass correction=0"
-    if kind == kinds.OVERFLOW and base.endswith("ctc_loss"):
+    if kind == kinds.DIVBYZERO and base.endswith("ctc_loss"):
         return "an input is too short for its target; drop the sample, or pass zero_infinity=True"
     if kind == kinds.OVERFLOW and base in ("to", "type_as", "_to_copy", "copy"):
         return (

@@ -30,7 +30,7 @@ _DIVISORS = {"div": 1, "floor_divide": 1, "addcdiv": 2}
 class Mark:
     """What is known of a tensor's elements: once it is read, their lowest and highest."""
 
-    __slots__ = ("bits", "births", "dtype", "high", "layout", "low", "shape", "slots", "source")
+    __slots__ = ("births", "bits", "dtype", "high", "layout", "low", "shape", "slots", "source")
 
     def __init__(self, dtype: str, shape: tuple[int, ...], layout: object) -> None:
         self.dtype, self.shape, self.layout = dtype, shape, layout
@@ -201,9 +201,15 @@ class Lineage:
             birth.settled = True
             self._contain(birth, SKIPPED)
             return
-        self.open.append(birth)
-        if len(self.open) > MOST_OPEN:
-            self._close(self.open[0])
+        if len(self.open) == MOST_OPEN:
+            # Those that are masked by now, or were made on the user's own line, need no more time.
+            for old in [
+                old for old in self.open if not old.unconsumed or old.place is old.stack[0]
+            ]:
+                self._close(old)
+        # One that finds no room still counts when it is used.
+        if len(self.open) < MOST_OPEN:
+            self.open.append(birth)
 
     def close_calls(self, thread: int | None = None, place: Place | None = None) -> None:
         """End the calls that a thread has left, now that it is at `place`; by default, all."""
@@ -249,5 +255,4 @@ def _unexplained(reach: Reach, position: int) -> None:
     if scaling.overflowed if reach.role == "loss" else scaling.used_unchecked():
         return
     found = reach.describe(position) if reach.describe else {}
-    facts.add_details(found, found_in="the loss" if reach.role == "loss" else "a gradient")
-    escapes.reached(None, reach.stack, found)
+    escapes.reached(None, "the loss" if reach.role == "loss" else "a gradient", reach.stack, found)

@@ -59,9 +59,7 @@ class _Device:
     def __init__(self, device_type: str, sensor: _Marks) -> None:
         key = private.key_for_device(device_type)
         self.guards = Guards(functools.partial(ops.computing, key), MarkGuard, sensor)
-        self.extremes = functools.partial(
-            private.kernel("aten::aminmax.out", key), private.key_set(key)
-        )
+        self.extremes = functools.partial(private.kernel(ops.MEASURE, key), private.key_set(key))
         module = torch.get_device_module(device_type)
         self.is_capturing = getattr(module, "is_current_stream_capturing", bool)
         self.has_streams = device_type != "cpu"

@@ -28,32 +28,39 @@ _MATH = """
     logaddexp2 digamma polygamma lgamma mvlgamma igamma igammac i0 polar special_*
 """
 #: These go through a maths library that masks exceptions, or store their NaN as a constant.
+#: Softmax runs in worker threads even when it is small, out of the flags backend's sight.
 _silent = _names(f"""{_MATH}
     var std var_mean std_mean median nanmedian logsumexp *logcumsumexp _ctc_loss soft_margin_loss
     nll_loss*forward multi*margin_loss multilabel_margin_loss_forward segment_reduce _fft_*
     _linalg_*det _linalg_solve_ex _linalg_eigh _linalg_svd linalg_matrix_exp linalg_inv_ex
-    linalg_cholesky_ex linalg_solve_triangular cholesky_* triangular_solve log_normal
+    linalg_cholesky_ex linalg_solve_triangular cholesky_* triangular_solve log_normal floor_divide
+    _softmax _log_softmax _masked_softmax
 """)
+#: Division with a rounding mode takes a remainder from the maths library.
+_rounds = _names("aten::div.*_mode aten::div_.*_mode")
 #: In float16 and bfloat16 these use instructions that never raise an exception: AVX-512's
 #: conversions, and the dot products of AVX512-BF16 and AMX.
 _silent_when_narrow = _names("""
     mm bmm addmm addbmm baddbmm _addmm_activation mv addmv dot vdot convolution mkldnn_rnn_layer
-    _scaled_dot_product_flash_attention_for_cpu _softmax _log_softmax _masked_softmax
+    _scaled_dot_product_flash_attention_for_cpu
     mse_loss huber_loss smooth_l1_loss scatter_add scatter_reduce index_add
-    softplus elu gelu glu silu mish _prelu_kernel
+    _softmax_backward_data softplus elu gelu glu silu mish _prelu_kernel
 """)
+#: The reduction that makes a mark.
+MEASURE = "aten::aminmax.out"
 #: Casts are guarded above autograd, where those that torch makes of every scalar do not pass.
 CASTS = ("aten::to.dtype", "aten::type_as")
 
 is_elementwise = _names(f"""{_MATH}
     add sub rsub mul div true_divide divide multiply subtract floor_divide square float_power
-    addcdiv addcmul lerp neg arccos arccosh arcsin arcsinh arctanh to type_as _to_copy copy
+    addcdiv addcmul lerp frac neg arccos arccosh arcsin arcsinh arctanh to type_as _to_copy copy
     half bfloat16 float
 """)
 #: An Inf from these is an exact pole, never a result that grew too large.
 _has_pole = _names("""
     log log2 log10 log1p xlogy special_xlog1py atanh logit erfinv special_ndtri digamma polygamma
     special_bessel_y? special_*modified_bessel_k? special_zeta special_entr _linalg_slogdet
+    *_ctc_loss
 """)
 _divides = _names("div floor_divide addcdiv reciprocal rsqrt pow lgamma")
 #: Only the first output is the result. The rest is for backward, and may hold -inf by design.
@@ -116,10 +123,8 @@ class Op:
 def _gather(keys: Iterable[int | str], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     found = []
     for key in keys:
-        if isinstance(key, str):
-            value = kwargs.get(key)
-        else:
-            value = args[key] if key < len(args) else None
+        # torch leaves out the last arguments if they have their defaults.
+        value = args[key] if isinstance(key, int) and key < len(args) else kwargs.get(str(key))
         if isinstance(value, list):
             found += [each for each in value if each is not None]
         elif value is not None:
@@ -193,7 +198,9 @@ def _aten() -> list[str]:
 def untrapped() -> list[tuple[str, str]]:
     """The ops that the CPU's traps cannot be trusted with, each with its dispatch key."""
     names = [
-        name for name in _aten() if _silent(base := base_name(name)) or _silent_when_narrow(base)
+        name
+        for name in _aten()
+        if _silent(base := base_name(name)) or _silent_when_narrow(base) or _rounds(name)
     ]
     guarded = [(name, "CPU") for name in names if _runs_on(name, "CPU")]
     return guarded + [(name, "AutogradCPU") for name in CASTS]
@@ -237,7 +244,7 @@ def in_native_stack(functions: Iterable[str | None]) -> str | None:
     name = None
     for function in functions:
         match = re.match(r"at::_ops::(\w+)::(call|redispatch)", function or "")
-        if match and (name := _by_native_name().get(match[1], name)):
-            if not private.has_own_kernel(name, "CompositeImplicitAutograd"):
-                break
+        name = _by_native_name().get(match[1], name) if match else name
+        if name and not private.has_own_kernel(name, "CompositeImplicitAutograd"):
+            break
     return name and name.partition(".")[0]

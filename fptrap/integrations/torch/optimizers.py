@@ -18,7 +18,7 @@ import torch
 from torch.autograd.profiler import record_function
 from torch.optim import Optimizer
 
-from fptrap import judge, stacks
+from fptrap import judge, scope, stacks
 from fptrap.cpython.bytecode import variable
 from fptrap.integrations.torch import escapes, facts, hints, private
 from fptrap.integrations.torch._hot import DTYPES, holds
@@ -122,10 +122,12 @@ def _check_on_host(
     with private.no_torch_function():
         escapes.name_unwatched(parameters[:1])
     if holds(gradients) and not scaling.used_unchecked():
-        position = next(index for index, gradient in enumerate(gradients) if holds(gradient))
-        found = _describer(optimizer, parameters)(position) | {"hint": None}
-        facts.add_details(found, found_in="a gradient")
-        escapes.reached(gradients[position], stacks.capture(), found)
+        _found_bad(gradients, _describer(optimizer, parameters), "a gradient")
+
+
+def _found_bad(tensors: list[Any], describe: Callable[[int], facts.Facts], where: str) -> None:
+    position = next(index for index, tensor in enumerate(tensors) if holds(tensor))
+    escapes.reached(tensors[position], where, stacks.capture(), describe(position))
 
 
 @shielded
@@ -133,17 +135,17 @@ def _after_step() -> None:
     marks.stepping = False
     optimizer = _stepping.pop(get_ident(), None)
     suspects = judge.suspects()
-    if optimizer is None or not (suspects or marks.devices):
+    ledger = scope.ledger_for()[0]
+    # Flags do not show what a worker thread has done in place.
+    unseen = ledger is not None and ledger.backend == "flags" and not ledger.births
+    if optimizer is None or not (suspects or unseen or marks.devices):
         return
     with private.no_torch_function():
         pairs = [(p, each) for p in _parameters(optimizer) for each in _belongings(optimizer, p)]
     owners, tensors = [owner for owner, _ in pairs], [tensor for _, tensor in pairs]
     marks.reach(tensors, "parameter", _describer(optimizer, owners))
-    if suspects and (bad := [tensor for tensor in tensors if holds(tensor)]):
-        for suspect in suspects:
-            suspect.event.value = bad
-            suspect.take_value()
-            judge.escape(suspect)
+    if not marks.devices and holds(tensors):
+        _found_bad(tensors, _describer(optimizer, owners), "a parameter or its state")
 
 
 def _enter(original: Callable[..., Any], record: record_function) -> Any:

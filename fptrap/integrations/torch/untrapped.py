@@ -9,12 +9,13 @@ import torch
 
 from fptrap import judge, kinds, values
 from fptrap._arrays import INF, NAN, Array
-from fptrap.integrations.torch import facts, hints, ops, private
+from fptrap.integrations.torch import _casts, facts, hints, ops, private
 from fptrap.integrations.torch._hot import ValueGuard, holds
 from fptrap.integrations.torch.guards import Guards
 from fptrap.integrations.torch.ops import Op
 from fptrap.judge import Cause, Event, court
 from fptrap.judge.facts import number_text
+from fptrap.sensors import steps
 
 #: An in-place op's input is copied up to this size, so that the report can show the operands.
 MOST_ELEMENTS_KEPT = 4096
@@ -104,17 +105,30 @@ def _operands(inputs: list[Any], output: Array, index: tuple[int, ...]) -> list[
 
 
 def _announce(births: list[Event]) -> None:
-    """Post the births, as one event for each kind even if the op has trapped as well."""
+    """Post the births, as one event for a NaN and one for an Inf, even if the op has trapped as well."""
     earlier = judge.take_events()
     for birth in births:
-        same = [event for event in earlier if event.kind == birth.kind]
+        same = [event for event in earlier if facts.bit_of(event) == facts.bit_of(birth)]
         earlier = [event for event in earlier if event not in same]
-        sure = (each for each in same if each.cause in (Cause.ARITHMETIC, Cause.RAISED))
-        event = next(sure, birth)
+        sure = [each for each in same if each.cause in (Cause.ARITHMETIC, Cause.RAISED)]
+        event = next((each for each in sure if each.facts or each.kind == birth.kind), birth)
         event.facts = event.facts or birth.facts
         earlier.append(event)
     for event in earlier:
         judge.post(event)
 
 
-guards = Guards(ops.untrapped, ValueGuard, _Sensor())
+_guards = Guards(ops.untrapped, ValueGuard, _Sensor())
+
+
+def start() -> None:
+    _guards.switch_on()
+    _casts.watch(True)
+    # The flags backend cannot read the flags of torch's worker threads.
+    steps.set_threaded_type(torch.Tensor)
+
+
+def stop() -> None:
+    _guards.switch_off()
+    _casts.watch(False)
+    steps.set_threaded_type(None)

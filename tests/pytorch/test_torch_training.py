@@ -1,0 +1,218 @@
+"""Losses, optimizers and GradScaler, in the user's loop and in a library's."""
+
+import math
+
+import pytest
+
+import fptrap
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+TRAINER = """
+import torch
+
+class Trainer:
+    def __init__(self, model, loss, batches, **adam):
+        self.model, self.loss, self.batches, self.steps = model, loss, batches, 0
+        self.optimizer = torch.optim.Adam(model.parameters(), **adam)
+
+    def train(self):
+        for batch in self.batches():
+            self.optimizer.zero_grad()
+            self.loss(self.model(batch)).backward()
+            self.optimizer.step()
+            self.steps += 1
+
+def log_loss(output):
+    return output.relu().log().mean()
+
+def root_loss(output):
+    return (output * 0).sqrt().mean()
+
+def plain_loss(output):
+    return output.float().square().mean()
+"""
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def two_layers():
+    model = nn.Sequential()
+    model.table, model.head = nn.Embedding(6, 4), nn.Linear(4, 4)
+    return model
+
+
+def tokens():
+    return [torch.tensor([1, 2])] * 3
+
+
+def is_finite(model):
+    return all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
+def test_an_optimizer_fault_names_the_parameter_and_the_step(watching, options):
+    model = two_layers()
+    optimizer = torch.optim.Adam(model.parameters(), eps=0.0, **options)
+    with watching() as watch:
+        model(torch.tensor([1, 2])).sum().backward()
+        optimizer.step()
+    [fault] = watch.faults
+    assert fault.location.source.strip() == "optimizer.step()"
+    assert (fault.details["parameter"], fault.details["step"]) == ("table.weight", "1 of Adam")
+
+
+def test_adam_in_half_is_explained_and_stops_a_librarys_loop(watching, library):
+    module = library(TRAINER)
+    trainer = module.Trainer(two_layers().half(), module.plain_loss, tokens)
+    with pytest.raises(fptrap.FloatingPointFault) as error, watching(on_fault="raise"):
+        trainer.train()
+    fault = error.value.fault
+    assert fault.location.source.strip() == "trainer.train()"
+    assert fault.operation == "aten::addcdiv_"
+    assert fault.hint.startswith("eps=1e-08 is 0 in float16")
+    assert trainer.steps <= 1
+
+
+@pytest.mark.parametrize("loss", ["log_loss", "root_loss"])
+def test_a_librarys_loop_stops_before_a_weight_is_touched(watching, library, loss):
+    module = library(TRAINER)
+    trainer = module.Trainer(two_layers(), getattr(module, loss), tokens)
+    with pytest.raises(fptrap.FloatingPointFault) as error, watching(on_fault="raise"):
+        trainer.train()
+    fault = error.value.fault
+    assert (fault.kind, fault.location.source.strip()) == ("divbyzero", "trainer.train()")
+    assert loss in (fault.library.function if fault.library else fault.details["made by"])
+    assert trainer.steps == 0
+    assert is_finite(trainer.model)
+
+
+def test_a_nan_that_came_with_the_data_is_reported_at_the_loss(watching):
+    model, batch = nn.Linear(2, 1), torch.tensor([[1.0, math.nan]])
+    with watching() as watch:
+        model(batch).mean().backward()
+    assert [(fault.kind, fault.details["found in"]) for fault in watch.faults] == [
+        ("nonfinite", "the loss")
+    ]
+
+
+def test_a_loss_whose_nan_was_ignored_is_not_reported(watching):
+    model, zero = nn.Linear(2, 1), torch.zeros(1, 2)
+    with watching() as watch:
+        batch = zero / zero  # fptrap: ignore
+        model(batch).mean().backward()
+    assert watch.faults == []
+
+
+def test_a_bad_gradient_from_nowhere_does_not_reach_the_weights(watching):
+    model = nn.Sequential(nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters())
+    model[0].bias.grad = torch.tensor([math.inf])
+    with pytest.raises(fptrap.FloatingPointFault) as error, watching(on_fault="raise"):
+        optimizer.step()
+    assert (error.value.fault.kind, error.value.fault.details["parameter"]) == (
+        "nonfinite",
+        "0.bias",
+    )
+    assert is_finite(model)
+
+
+SCALED_LOOP = """
+import torch
+
+def train(model, loss, scaler, steps, **options):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, **options)
+    x = torch.randn(32, 8)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        for micro_batch in x.chunk(2):
+            with torch.autocast("cpu", torch.float16):
+                value = loss(model(micro_batch))
+            scaler.scale(value).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+"""
+
+
+@pytest.fixture(params=["user", "library"])
+def train(request, library):
+    if request.param == "library":
+        return library(SCALED_LOOP).train
+    names = {"__name__": "__main__"}
+    exec(SCALED_LOOP, names)
+    return names["train"]
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 1))
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": True}], ids=str)
+def test_steps_that_the_scaler_skips_are_only_summed_up(watching, train, options):
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22)
+    with watching() as watch:
+        train(mlp(), lambda output: output.float().square().mean(), scaler, 10, **options)
+    skipped = 22 - int(math.log2(scaler.get_scale()))
+    assert 1 < skipped < 10
+    assert watch.faults == []
+    assert watch.notes == [f"GradScaler skipped {skipped} steps whose scaled gradients overflowed."]
+
+
+def test_an_overflow_is_a_fault_once_the_scale_is_below_one(watching, train):
+    def steep(output):
+        return output.float().sum() * 1e9
+
+    scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+    with watching() as watch:
+        train(mlp(), steep, scaler, 3)
+        assert watch.faults == []
+        train(mlp(), steep, scaler, 1)
+    assert watch.faults[0].kind == "overflow"
+    assert "below 1" in watch.faults[0].details["scale"]
+
+
+def test_the_scaler_does_not_hide_a_division_by_zero(watching, train):
+    with watching() as watch:
+        train(mlp(), lambda out: (out.float() * 0).sqrt().mean(), torch.amp.GradScaler("cpu"), 1)
+    assert watch.faults[0].details["node"] == "SqrtBackward0"
+
+
+def test_an_overflow_that_bypasses_the_scaler_is_a_fault(watching):
+    model, scaler = mlp().half(), torch.amp.GradScaler("cpu", init_scale=2.0**30)
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(fptrap.FloatingPointFault) as error, watching(on_fault="raise"):
+        scaler.scale(model(torch.randn(4, 8).half()).float().mean()).backward()
+        optimizer.step()
+    assert error.value.fault.kind == "overflow"
+    assert is_finite(model)
+
+
+def test_training_gives_the_same_weights(watching):
+    def weights():
+        torch.manual_seed(0)
+        model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        optimizer = torch.optim.AdamW(model.parameters())
+        mask = nn.Transformer.generate_square_subsequent_mask(5)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.randn(2, 5, 8), mask).square().mean().backward()
+            optimizer.step()
+        return torch.nn.utils.parameters_to_vector(model.parameters())
+
+    expected = weights()
+    with watching() as watch:
+        assert torch.equal(weights(), expected)
+    assert (watch.faults, watch.unwatched) == ([], [])
+
+
+def test_a_device_that_is_not_watched_is_named(on_host):
+    model = nn.Linear(2, 2, device="meta")
+    with on_host() as watch:
+        model(torch.ones(2, device="meta")).sum().backward()
+    assert watch.unwatched == ["tensors on meta"]
