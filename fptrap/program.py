@@ -86,6 +86,8 @@ class Program:
         return ending if isinstance(ending, KeyboardInterrupt) else status
 
     def _execute(self, main: types.ModuleType) -> None:
+        from fptrap import stacks
+
         if self._module:
             _runpy._run_module_as_main(self._module, alter_argv=sys.argv[0] == "-m")
             return
@@ -101,7 +103,9 @@ class Program:
             main.__loader__ = importlib.machinery.SourceFileLoader("__main__", name)
         else:
             text = source if isinstance(source, str) else importlib.util.decode_source(source)
-            linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
+            stacks.typed[name] = lines = text.splitlines(keepends=True)
+            if name == "<string>" and sys.version_info >= (3, 13):  # whose tracebacks quote it
+                linecache.cache[name] = len(text), None, lines, name
         exec(code, vars(main))
 
 

@@ -138,6 +138,8 @@ def test_code_given_with_c_is_quoted_and_json_can_go_to_stdout(run):
     result = run("--json", "/dev/stdout", "-c", FAULT)
     [fault] = json.loads(result.stdout)["faults"]
     assert fault["location"]["source"] == "big * 10"
+    warning = "import warnings; warnings.warn('old')"
+    assert run("-c", warning).stderr.startswith(run_python("-c", warning).stderr + "fptrap")
 
 
 def test_package_run_with_m_is_user_code_although_installed(run, tmp_path):

@@ -46,7 +46,10 @@ _forking: str | None = None
 
 def follow(watch: Watch) -> Callable[[], None]:
     """Watch the children that are started from now on, until the returned function is called."""
-    _install()
+    if sys.platform == "win32":
+        watch.add_unwatched("child processes, on Windows")
+    else:
+        _install()
     if watch.settings.report_dir:
         preload("fptrap.children.folder")
         from fptrap.children import folder

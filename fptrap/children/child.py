@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from fptrap import children
+from fptrap import children, stacks
 from fptrap.children import launch
 from fptrap.fault import Fault, Report
 from fptrap.imports import preload
@@ -31,6 +31,8 @@ def start(setup: str) -> None:
     script = sys.argv[0] if sys.argv else ""
     if os.path.exists(script):
         user_files = [os.path.abspath(script)]
+    elif script == "-c":
+        stacks.typed["<string>"] = sys.orig_argv[-len(sys.argv)].splitlines(keepends=True)
     watch = Watch(Settings(**values), user_files=user_files, fallback=True)
     _delegate(watch, setup)
     watch.start()

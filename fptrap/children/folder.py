@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import platform
 import weakref
 from collections import Counter
 from collections.abc import Iterable
@@ -27,7 +28,7 @@ class _Journal:
     """All that this process has found, over all of its watches."""
 
     def __init__(self, folder: str) -> None:
-        process, host = Process(), os.uname().nodename
+        process, host = Process(), platform.node()
         self._name = f"pid {process.pid} on {host}"
         rank = "" if process.rank is None else f"rank{process.rank}-"
         # Containers reuse both pids and host names.

@@ -6,7 +6,6 @@ and add to the copy that the child gets.
 
 from __future__ import annotations
 
-import _posixsubprocess
 import _thread
 import contextlib
 import functools
@@ -50,6 +49,7 @@ def intercept(
     before: Callable[[Command], str | None], after: Callable[[Command, int], None]
 ) -> None:
     """From now on ask `before` for each new program's setup file; None leaves it untouched."""
+    import _posixsubprocess
 
     def start(call: Callable[[Environment | None], Any], words: Any, env: Any, **how: bool) -> Any:
         try:
