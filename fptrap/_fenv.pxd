@@ -52,6 +52,9 @@ cdef int sweep_flags(int kinds) noexcept
 cdef void restore_flags(int flags) noexcept
 cdef bint install(const fp_wakers *wakers, bint may_step) noexcept
 cdef bint needs_attention() noexcept
+cdef bint needs_refresh() noexcept
+cdef unsigned mute() noexcept
+cdef int unmute(unsigned saved) noexcept
 cdef void rearm() noexcept
 cpdef bint is_paused() noexcept
 cpdef unsigned pause() noexcept

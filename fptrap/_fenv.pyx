@@ -37,6 +37,9 @@ cdef extern from "fptrap/_native/traps.h":
     uint64_t fp_see_workers(bint returning_from_call)
     int fp_lost_events()
     bint fp_refresh()
+    bint fp_needs_refresh()
+    unsigned fp_mute()
+    int fp_unmute(unsigned saved)
     int fp_thread_state(int thread)
     void fp_signal_thread(int thread, int call)
     const char *fp_library_at(uintptr_t address, uintptr_t *bias)
@@ -217,6 +220,18 @@ cdef bint install(const fp_wakers *wakers, bint may_step) noexcept:
 
 cdef bint needs_attention() noexcept:
     return fp_needs_attention() or (fp_has_skipped_divisions and fp_skipped_division() != NULL)
+
+
+cdef bint needs_refresh() noexcept:
+    return fp_needs_refresh()
+
+
+cdef unsigned mute() noexcept:
+    return fp_mute()
+
+
+cdef int unmute(unsigned saved) noexcept:
+    return fp_unmute(saved)
 
 
 cdef void rearm() noexcept:

@@ -12,6 +12,7 @@ from fptrap.ledger import Ledger
 opened: list[Ledger] = []
 #: The blocks that this thread or task is inside of, outermost first. None is `disabled()`.
 _blocks: ContextVar[tuple[Ledger | None, ...]] = ContextVar("fptrap_blocks", default=())
+present_blocks = _blocks.get
 
 
 def enter(block: Ledger | None) -> None:

@@ -17,6 +17,9 @@ int fp_take_from_worker(struct fp_event *event) { return 0; }
 uint64_t fp_see_workers(int returning_from_call) { return 0; }
 int fp_lost_events(void) { return 0; }
 int fp_refresh(void) { return 0; }
+int fp_needs_refresh(void) { return 0; }
+unsigned fp_mute(void) { return 0; }
+int fp_unmute(unsigned saved) { return 0; }
 int fp_thread_state(int thread) { return 0; }
 void fp_signal_thread(int thread, int call) {}
 const char *fp_library_at(uintptr_t address, uintptr_t *bias) { return NULL; }

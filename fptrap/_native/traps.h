@@ -69,6 +69,9 @@ void fp_rearm(void);
 unsigned fp_pause(void);
 void fp_resume(unsigned saved);
 int fp_is_paused(void);
+/* Mask all traps for one instruction. fp_unmute returns the watched kinds that it raised. */
+unsigned fp_mute(void);
+int fp_unmute(unsigned saved);
 
 /* Whether this thread has events to take, a budget to renew or libraries to redirect. */
 int fp_needs_attention(void);
@@ -82,6 +85,7 @@ int fp_lost_events(void);
 
 /* Redirect what was loaded since, and say whether some thread may have to be armed. */
 int fp_refresh(void);
+int fp_needs_refresh(void);
 /* 1 if the thread has to be signalled, 0 if not, -1 if it is known to block the signal. */
 int fp_thread_state(int thread);
 /* Have a thread take over the present kinds. `call` is the system call that it sleeps in, or -1. */

@@ -32,6 +32,8 @@ cdef struct Instruction:
     # Whether it may do arithmetic, so that flags have to be polled after it.
     bint computes
     bint is_matmul
+    # Whether it traps so often that it is run muted.
+    bint muted
     # For the flags sensor: what was last called here, and whether its flags go unseen.
     void *callee
     bint callee_hides_flags
@@ -45,7 +47,7 @@ cdef class CodeMap:
     cdef int size
     # For the hooks.
     cdef int events, waiters, credit
-    cdef bint any_disabled, needs_renewal, names_resize
+    cdef bint any_disabled, needs_renewal, names_resize, has_muted
     # For the judge.
     cdef public int origin, origin_version
     cdef readonly bint ours

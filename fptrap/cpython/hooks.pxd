@@ -20,6 +20,7 @@ cdef class Listener:
 
 cdef int listen(Listener listener) except -1
 cdef int expect_instruction(frame, CodeMap mapped, int offset) except -1
+cdef void keep_hooks_in(frame) noexcept
 cdef int expect_leaving(frame, CodeMap mapped) except -1
 cdef int expect_in_all_threads() except -1
 cdef void expect_without_gil() noexcept

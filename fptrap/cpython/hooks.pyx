@@ -116,6 +116,11 @@ cdef int expect_instruction(frame, CodeMap mapped, int offset) except -1:
     return monitor_globally(True)
 
 
+cdef void keep_hooks_in(frame) noexcept:
+    """Carry what was expected of a code object over to a new frame, as sys.monitoring does."""
+    fp_trace_opcodes(<PyFrameObject *>frame, True)
+
+
 cdef int expect_leaving(frame, CodeMap mapped) except -1:
     if FP_USES_TRACING:
         fp_trace_thread(PyThreadState_Get())

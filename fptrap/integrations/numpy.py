@@ -95,8 +95,8 @@ class _Numpy(Integration):
             return None
         if np.geterr()[key] != "ignore":  # type: ignore[literal-required]
             return None
-        libraries = [library for library, _ in suspect.event.addresses]
-        if any(library is None or usercode.is_users_library(library) for library in libraries):
+        in_jit_code = any(library is None for library, _ in suspect.event.addresses)
+        if in_jit_code or usercode.in_users_library(suspect.event):
             return None
         states = _errstates(frame)
         covered = any(_ignores(state, key) for state in states) or not bytecode.FRAMES_READABLE

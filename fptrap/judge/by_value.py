@@ -51,16 +51,17 @@ def hidden_events(operation: Operation) -> list[Event]:
     if not result or not operation.is_exact:
         return []
     inputs = Search(operation.inputs, NAN | INF, Floats.OUTSIDE_OBJECTS).bad
-    if inputs and not operation.is_elementwise:
-        return []
+    explained = 0
+    for view in () if operation.is_elementwise else inputs:
+        explained |= NAN | INF if view.holds(NAN) else INF
     found = []
-    if (index := result.first_birth(inputs, INF)) is not None:
+    if not explained & INF and (index := result.first_birth(inputs, INF)) is not None:
         # From finite operands an Inf is a pole or an overflow, and poles lie at small integers.
         views = filter(result.accepts, operation.input_views if operation.is_elementwise else ())
         operands = [view.item(index) for view in views]
         at_pole = any(each in (0, -1) for each in operands[-1:]) or operands == [1]
         found.append(kinds.DIVBYZERO if at_pole else kinds.OVERFLOW)
-    if result.first_birth(inputs, NAN) is not None:
+    if not explained & NAN and result.first_birth(inputs, NAN) is not None:
         found.append(kinds.INVALID)
     return [Event(kind, cause=Cause.FLAG) for kind in found]
 

@@ -73,12 +73,19 @@ def _calls_foreign_code(operation: Operation) -> bool:
     return any(each.is_foreign(operation.callee) for each in integrations.active)
 
 
+def may_write(operation: Operation, suspect: Suspect) -> bool:
+    """Whether a call that returns numbers may also have stored some in its arguments."""
+    return _calls_foreign_code(operation) or usercode.in_users_library(suspect.event)
+
+
 def _explained_by_inputs(suspect: Suspect, operation: Operation, result: Array) -> str | None:
     event = suspect.event
     if operation.role == Role.OPERATOR and not result.shape and event.cause == Cause.ARITHMETIC:
         return None
     if event.cause == Cause.FLAG and operation.step.births != steps.births_so_far():
         return PASSED_ON  # A callback has made it.
+    if operation.is_elementwise and _is_new_element(operation, result, suspect.bits):
+        return None
     inputs = Search(operation.inputs, suspect.bits, Floats.OUTSIDE_OBJECTS, everything=True).bad
     outputs = Search((operation.result,), suspect.bits, everything=True).bad if inputs else []
     earlier = [view for view in inputs if not any(map(view.overlaps, outputs))]
@@ -100,17 +107,24 @@ def _explained_by_inputs(suspect: Suspect, operation: Operation, result: Array) 
     return IN_INPUTS
 
 
+def _is_new_element(operation: Operation, result: Array, bits: int) -> bool:
+    """The usual case, which needs no scan of whole inputs."""
+    views = operation.input_views
+    others = [each for each in operation.inputs if type(each) is not int]
+    if len(views) < len(others) or not all(map(result.accepts, views)):
+        return False
+    return result.first_birth(views, bits) is not None
+
+
 def _look_beyond_result(suspect: Suspect, operation: Operation, result: Search) -> str | None:
     """The result is clean, or has no numbers. The call may have written into an argument."""
-    libraries = [library for library, _ in suspect.event.addresses]
-    is_users = any(library and usercode.is_users_library(library) for library in libraries)
-    is_foreign = is_users or _calls_foreign_code(operation)
+    is_users = usercode.in_users_library(suspect.event)
     if operation.role not in (Role.CALL, Role.STORE) and not is_users:
         # Without the result, the flag of an operator is all that there is to go by.
         suspect.confirmed = operation.has_result
         return None if operation.is_elementwise and not operation.has_result else FINITE
     only_reads = any(each.only_reads(operation.callee) for each in integrations.active)
-    if only_reads or (result.saw_floats and not is_foreign):
+    if only_reads or (result.saw_floats and not may_write(operation, suspect)):
         return FINITE
 
     # Where numbers were returned, the arguments are more likely inputs, whose NaNs are constants.
@@ -134,5 +148,10 @@ def _look_beyond_result(suspect: Suspect, operation: Operation, result: Search) 
     return "no result holds the value"
 
 
-def infinite_inputs(operation: Operation) -> tuple[int, ...]:
-    return tuple(id(view.owner) for view in operation.input_views if view.holds(INF))
+def infinite_inputs(operation: Operation, result: Array) -> tuple[int, ...]:
+    """The ids of the inputs whose Inf may have led to the result's NaN."""
+    views = operation.input_views
+    index = result.first_birth(views, NAN) if operation.is_elementwise else None
+    if index is None or not all(map(result.accepts, views)):
+        return tuple(id(view.owner) for view in views if view.holds(INF))
+    return tuple(id(view.owner) for view in views if abs(view.item(index)) == math.inf)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import _signal as signal  # type: ignore[import-not-found]  # `signal` takes a millisecond to load
 from types import FrameType
 
-from fptrap import integrations, kinds, scope, stacks
+from fptrap import integrations, kinds, scope, stacks, values
 from fptrap._fenv import Cause, Event
 from fptrap.cpython import expressions
 from fptrap.judge import by_value, confirm, follow, facts, verdict
@@ -14,12 +14,23 @@ from fptrap.judge.follow import returned
 from fptrap.judge.operation import Operation
 from fptrap.judge.suspect import Suspect
 from fptrap.judge.usercode import classify
+from fptrap.scope import present_blocks
 from fptrap.sensors import steps
 from fptrap.sensors.steps import Step, Until
 from fptrap.sensors.threads import refresh as attend
 from fptrap.values import Floats, Search
 
-__all__ = ["attend", "called_back", "classify", "completed", "failed", "hides_flags", "interrupted", "returned"]
+__all__ = [
+    "attend",
+    "called_back",
+    "classify",
+    "completed",
+    "failed",
+    "hides_flags",
+    "interrupted",
+    "present_blocks",
+    "returned",
+]
 
 
 def completed(step: Step, result: object) -> None:
@@ -36,8 +47,28 @@ def completed(step: Step, result: object) -> None:
         else:
             _note_birth(suspect, operation)
             follow.begin(suspect, step)
+        _offer_tally(suspect, operation, born=not reason)
     if step.checked:
         by_value.check_thoroughly(operation)
+
+
+def _offer_tally(suspect: Suspect, operation: Operation, born: bool) -> None:
+    """Leave the repeats of a verdict to the hooks, if the result alone has decided it."""
+    ledger, _ = scope.ledger_for(suspect.kind)
+    record, result = suspect.record, operation.result
+    if not (ledger and record) or suspect.event.cause == Cause.VALUE:
+        return
+    if born:
+        lasting = record.reason in (None, verdict.BY_COMMENT, verdict.BY_PATTERN)
+        raises = record.reason is None and ledger.settings.on_fault == "raise"
+        if raises or not lasting or not values.holds(result, suspect.bits):
+            return
+    elif record.reason == confirm.FINITE or suspect.event.cause == Cause.FLAG:
+        if not (isinstance(result, bool) or values.view(result)) or confirm.may_write(operation, suspect):
+            return
+    elif record.reason != confirm.PASSED_ON:
+        return
+    steps.tally(operation.step, suspect.kind, suspect.bits, result, born, record, ledger)
 
 
 def interrupted(step: Step, error: BaseException) -> None:
@@ -111,7 +142,7 @@ def _note_birth(suspect: Suspect, operation: Operation) -> None:
                 seen = facts.of_operation(operation, suspect.carrier, suspect.bits)
                 suspect.facts = seen | suspect.facts
             if suspect.kind == kinds.INVALID:
-                suspect.infinite_inputs = confirm.infinite_inputs(operation)
+                suspect.infinite_inputs = confirm.infinite_inputs(operation, suspect.carrier)
     _describe(suspect, operation.step.frame)
 
 

@@ -140,7 +140,7 @@ def build(suspect: Suspect, ledger: Ledger, reason: str | None = None) -> Fault:
     if reason:
         return fault
     # The user's own library may be rebuilt or deleted before the report is read.
-    if any(library and usercode.is_users_library(library) for library, _ in addresses):
+    if usercode.in_users_library(suspect.event):
         native_stack.resolve()
     if suspect.carrier:
         fault.result = fault.result or suspect.carrier.describe(suspect.bits)

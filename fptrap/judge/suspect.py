@@ -8,6 +8,7 @@ from typing import Any
 from fptrap import kinds
 from fptrap._arrays import INF, NAN, Array
 from fptrap._fenv import Event
+from fptrap.fault import Fault
 from fptrap.stacks import Stack
 from fptrap.values import Search
 
@@ -45,8 +46,9 @@ class Suspect:
     #: Whether the last library frame left the value in a parameter; or, if that frame was left by
     #: an exception, in any variable.
     stored: bool = False
-    #: Whether it has had its verdict.
+    #: Whether it has had its verdict, and the first occurrence of the site that counted it.
     settled: bool = False
+    record: Fault | None = None
     #: What a value must hold to show it.
     bits: int = field(init=False)
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from types import FrameType
 
 from fptrap import integrations
+from fptrap._fenv import Event
 from fptrap.cpython.bytecode import code_map
 from fptrap.ledger import Ledger
 from fptrap.sensors import steps
@@ -92,8 +93,12 @@ def classify(frame: FrameType) -> int:
     return Origin.EXECUTOR if module in _EXECUTORS else Origin.STANDARD
 
 
-def is_users_library(library: str) -> bool:
-    """Whether a native library is the user's own."""
+def in_users_library(event: Event) -> bool:
+    """Whether a native library of the user's own was running."""
+    return any(path and _is_users_library(path) for path in {path for path, _ in event.addresses})
+
+
+def _is_users_library(library: str) -> bool:
     path = _real(library)
     if _is_named(path, ""):
         return True

@@ -13,6 +13,9 @@ from fptrap.ledger import Delivery, Ledger
 from fptrap.sensors import steps
 from fptrap.settings import Settings
 
+BY_COMMENT = "ignored by a comment"
+BY_PATTERN = "ignored by a pattern"
+
 
 def site_of(suspect: Suspect) -> tuple[object, ...]:
     """The Fault.site that the suspect would have."""
@@ -35,7 +38,8 @@ def contain(suspect: Suspect, reason: str) -> None:
         return
     suspect.settled = True
     known = ledger.contained_sites.get((*site_of(suspect), reason))
-    ledger.contain(known or facts.build(suspect, ledger, reason), suspect.count)
+    suspect.record = known or facts.build(suspect, ledger, reason)
+    ledger.contain(suspect.record, suspect.count)
 
 
 def convict(
@@ -66,6 +70,7 @@ def convict(
         return None, None
     suspect.settled = True
     delivery = ledger.record(fault, suspect.count, frame)
+    suspect.record = ledger.fault_sites.get(fault.site)
     return fault, delivery if is_own else None
 
 
@@ -85,14 +90,14 @@ def _convict_division(
 def _excuse(suspect: Suspect, frame: FrameType | None, ledger: Ledger) -> str | None:
     words = comments.ignored_kinds(location := stacks.locate(*stacks.user_place(suspect.stack)))
     if suspect.kind in words:
-        return "ignored by a comment"
+        return BY_COMMENT
     for word in sorted(words - set(kinds.ALL)):
         ledger.add_note(f"{location.file}:{location.line} ignores {word!r}, which is no kind.")
     if ledger.settings.ignore:
         libraries = [os.path.basename(path) for path, _ in suspect.event.addresses if path]
         innermost = stacks.locate(*suspect.stack[0])
         if ledger.settings.ignores(suspect.kind, location, innermost, libraries):
-            return "ignored by a pattern"
+            return BY_PATTERN
     if frame and not ledger.is_strict(suspect.kind):
         for integration in integrations.active:
             if reason := integration.excuse(suspect, frame):

@@ -51,5 +51,6 @@ def choose(wanted: str) -> Backend:
         return Backend("trap")
     if not flags_work():
         note = "Neither traps nor flags work here, so results in user code were checked by value."
+        steps.set_blind()
         return Backend("flags", True, note)
     return Backend("flags", note=f"Flags were polled: {reason}." if wanted == "auto" else None)

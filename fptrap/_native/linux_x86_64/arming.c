@@ -133,6 +133,22 @@ void fp_resume(unsigned saved)
 
 int fp_is_paused(void) { return fp_thread.paused; }
 
+unsigned fp_mute(void)
+{
+    unsigned saved = _mm_getcsr(), watched = fp_watched_kinds();
+    _mm_setcsr((saved | watched << MASK_SHIFT) & ~watched);
+    return saved;
+}
+
+int fp_unmute(unsigned saved)
+{
+    unsigned now = _mm_getcsr();
+    _mm_setcsr(saved | (now & ALL_KINDS));
+    return now & fp_watched_kinds();
+}
+
+int fp_needs_refresh(void) { return fp_process.libraries_changed || fp_process.threads_changed; }
+
 int fp_refresh(void)
 {
     if (atomic_exchange(&fp_process.libraries_changed, 0)) {

@@ -1,0 +1,131 @@
+# The hooks that stay on, for the flags backend and for thorough mode.
+
+cdef int polled_flags = 0
+cdef bint thorough = False, polls_libraries = False
+# Whether neither traps nor flags work.
+cdef bint blind = False
+cdef tuple last_polling = ()
+cdef object threaded_type = None
+cdef object METHOD_DESCRIPTOR = type(list.append)
+
+
+def poll(int flags, bint everywhere, bint check_values):
+    """Choose what the hooks do when no trap has woken them.
+
+    They test `flags`, run in library code too if `everywhere`, and look at results in user code if
+    `check_values`.
+    """
+    global polled_flags, polls_libraries, thorough, last_polling
+    cdef bint wanted = everywhere or check_values
+    forget_tallies()
+    if not wanted and not (polls_libraries or thorough):
+        return
+    if wanted and (flags != 0, everywhere, check_values) != last_polling:
+        last_polling = flags != 0, everywhere, check_values
+        forget_origins()  # That brings back the hooks which the last way of polling did not need.
+    polled_flags, polls_libraries, thorough = flags, everywhere, check_values
+    hooks.set_polling(wanted)
+
+
+def set_blind():
+    global blind
+    blind = True
+
+
+def set_threaded_type(kind):
+    """Name the type of array on which any operation may run in other threads, or None."""
+    global threaded_type
+    threaded_type = kind
+    if polled_flags:
+        forget_origins()
+        hooks.set_polling(True)
+
+
+cdef int prepare(frame, CodeMap mapped, int offset) except -1:
+    """Hold the operands of an instruction that is about to run under polling."""
+    cdef Instruction *instruction = mapped.at(offset)
+    # Python's own arithmetic stores no constants, so the sensors see all that it makes.
+    if instruction.role == OPERATOR and not blind and are_plain_numbers(frame, instruction):
+        return 0
+    cdef list operands = mapped.operands(frame, offset)
+    cdef bint checked = thorough and mapped.origin == USER, is_python = False
+    if operands and instruction.role == CALL:
+        kind = type(operands[0])
+        is_python = kind is FunctionType or kind is MethodType
+        # These would notice our references.
+        if kind is BuiltinFunctionType or kind is METHOD_DESCRIPTOR:
+            if operands[0].__name__ in ("resize", "getrefcount"):
+                return 0
+    cdef bint unflagged = polled_flags and not is_python and hides_flags(instruction, operands)
+    if not (checked or unflagged or (instruction.role == CALL and not is_python)):
+        return 0
+    if is_python:
+        # pandas tells a chained assignment by the reference count of a temporary.
+        operands = [
+            operand for operand in operands if Py_REFCNT(operand) > 3 or looks_bad(operand)
+        ]
+    cdef Step step = wait(frame, NEXT, offset)
+    step.operands, step.checked, step.unflagged = operands, checked, unflagged
+    return 0
+
+
+cdef inline bint needs_operands(CodeMap mapped, Instruction *instruction) noexcept:
+    if instruction.role != OPERATOR:
+        return instruction.role == CALL
+    if thorough and mapped.origin == USER:
+        return True
+    return polled_flags and (instruction.is_matmul or threaded_type is not None)
+
+
+cdef inline bint follows_arithmetic(CodeMap mapped, Instruction *instruction) noexcept:
+    return instruction.previous >= 0 and mapped.units[instruction.previous].computes
+
+
+cdef bint hides_flags(Instruction *instruction, list operands) except -1:
+    if not operands:
+        return False
+    kind = type(operands[0])
+    # An object that is called, such as a model, has inputs of its own that are not seen here.
+    if threaded_type is not None and (
+        instruction.role != CALL or kind is BuiltinFunctionType or kind is METHOD_DESCRIPTOR
+    ):
+        for operand in operands:
+            if PyType_IsSubtype(<type>type(operand), <type>threaded_type):
+                return True
+    if instruction.role != CALL:
+        return instruction.is_matmul
+    # The address is only compared. Should another callee get it, one verdict is stale.
+    if instruction.callee != <void *>operands[0]:
+        instruction.callee = <void *>operands[0]
+        saved = _fenv.pause()
+        try:
+            instruction.callee_hides_flags = judge.hides_flags(operands[0])
+        finally:
+            _fenv.resume(saved)
+    return instruction.callee_hides_flags
+
+
+cdef bint looks_bad(result) noexcept:
+    return result is UNKNOWN or holds(result, NAN | INF)
+
+
+cdef int holds(value, int bits) noexcept:
+    if type(value) is float or type(value) is bool or value is None:
+        return values.holds(value, bits)
+    saved = _fenv.pause()
+    try:
+        return values.holds(value, bits, values.OUTSIDE_OBJECTS)
+    except Exception:
+        return bits  # The judge will meet the same failure, and say so.
+    finally:
+        _fenv.resume(saved)
+
+
+cdef bint are_plain_numbers(frame, Instruction *instruction) noexcept:
+    cdef PyObject *operand
+    cdef int slot
+    for slot in range(instruction.base, instruction.depth):
+        operand = fp_frame_slot(<PyFrameObject *>frame, slot) if slot >= 0 else NULL
+        if not operand or not (type(<object>operand) is float or type(<object>operand) is int):
+            return False
+    return True

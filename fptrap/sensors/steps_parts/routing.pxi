@@ -1,0 +1,185 @@
+# What the hooks call: each step that is over goes to the judge, whose exception is raised.
+
+
+cdef class Router(hooks.Listener):
+    cdef object instruction(self, frame, CodeMap mapped, int offset):
+        global muting_credit
+        cdef Instruction *instruction = mapped.at(offset)
+        muting_credit -= muting_credit > 0
+        if mapped.ours or _fenv.is_paused():
+            return None
+        error = None
+        if _fenv.needs_attention() or (polled_flags and follows_arithmetic(mapped, instruction)):
+            error = sense(frame, 2 * instruction.previous if instruction.previous >= 0 else offset)
+        if mapped.waiters:
+            for step in tuple(waiting.get(frame, ())):
+                failure = finish(step, offset)
+                error = failure if error is None else error
+        # sys.monitoring sends no event that was switched on during the very same instruction.
+        if error is None and instruction.leaves and waiting and frame in waiting:
+            value = top_of_stack(frame, instruction)
+            return self.left(frame, None if value is UNKNOWN else value, False)
+        if error is not None or offset != 2 * instruction.first:
+            return error
+        if (thorough or polls_libraries) and needs_operands(mapped, instruction):
+            if self.polls(frame, mapped):
+                prepare(frame, mapped, offset)
+        if instruction.muted and muting_credit:
+            mute(frame, mapped, offset)
+        return None
+
+    cdef object started(self, frame):
+        global muting_credit
+        if _fenv.is_paused():
+            return None
+        muting_credit -= muting_credit > 0
+        if muting_credit and frame_map(frame).has_muted:
+            hooks.keep_hooks_in(frame)
+        error = None
+        if _fenv.needs_attention() or (polled_flags and _fenv.fetestexcept(polled_flags)):
+            error = sense(frame.f_back or frame, -1)
+        if error is not None or not waiting or origin(frame) != USER:
+            return error
+        cdef Step step
+        cdef bint is_callback = False
+        caller = frame.f_back
+        for step in waiting.get(caller, ()):
+            step.checked = False  # The callee's own lines are checked.
+            is_callback |= bool(step.events or step.suspects)
+        if not is_callback and (caller is None or origin(caller) == USER):
+            return None
+        step = Step.__new__(Step)
+        step.frame = frame
+        error = ask(judge.called_back, (step,))
+        return delivered(step) if error is None else error
+
+    cdef object raised(self, frame, exception):
+        cdef Step step
+        if _fenv.is_paused() or frame_map(frame).ours:
+            return None
+        error = sense(frame, -1)
+        for step in tuple(waiting.get(frame, ())) if waiting else ():
+            # An iterator that ends is no failure, and a replacement would be lost.
+            if step.until == HANDLER or isinstance(exception, (StopIteration, StopAsyncIteration)):
+                continue
+            if step.until != EXIT:
+                remove(step)
+            if step.events or step.suspects:
+                failure = ask(judge.interrupted, (step, exception))
+                error = failure if error is None else error
+            if error is None and step.until != EXIT and isinstance(exception, Exception):
+                error = delivered(step)
+                if error is not None:
+                    error.__context__ = exception
+        return error
+
+    cdef object left(self, frame, value, bint unwinding):
+        cdef Step step
+        if _fenv.is_paused() or frame_map(frame).ours:
+            return None
+        error = sense(frame, -1)
+        # Steps that are cut short may pass suspects on to the frame's exit, so that comes last.
+        while waiting and frame in waiting:
+            steps = [step for step in waiting[frame] if step.until != EXIT] or waiting[frame]
+            step = steps[0]
+            remove(step)
+            if step.until == EXIT and step.suspects:
+                failure = ask(judge.returned, (step, value, unwinding))
+            elif step.events or step.suspects:
+                failure = ask(judge.completed, (step, UNKNOWN if unwinding else value))
+            else:
+                failure = None
+            error = failure if error is None else error
+            if step.delivery is not None and program_frame(frame.f_back) not in (None, frame):
+                wait(program_frame(frame.f_back), NEXT).delivery = step.delivery
+        return error
+
+    cdef object failed(self, failure):
+        return ask(judge.failed, (failure,)) if isinstance(failure, Exception) else failure
+
+    cdef bint polls(self, frame, CodeMap mapped) except -1:
+        if _fenv.is_paused() and frame is <object>PyEval_GetFrame():
+            return False  # The judge has called it.
+        cdef int whose = origin_of(frame, mapped)
+        return whose == USER or (whose >= EXECUTOR and polls_libraries)
+
+    cdef bint polls_at(self, CodeMap mapped, int offset) noexcept:
+        cdef Instruction *instruction = mapped.at(offset)
+        if not (polls_libraries or thorough) or mapped.origin < EXECUTOR:
+            return False
+        if not FP_FRAMES_READABLE or needs_operands(mapped, instruction):
+            return True
+        return follows_arithmetic(mapped, instruction)
+
+    cdef bint waits_for(self, frame) except -1:
+        return frame in waiting or (muting_credit and frame_map(frame).has_muted)
+
+    cdef bint is_idle(self) noexcept:
+        return not waiting and not muting_credit
+
+
+cdef object finish(Step step, int offset):
+    """Judge a step whose frame has come to the instruction at `offset`."""
+    cdef Instruction *instruction = step.map.at(step.offset)
+    cdef Instruction *reached = step.map.at(offset)
+    cdef bint just_done = reached.previous == instruction.head
+    if step.until == DONE and not just_done:
+        return None
+    if step.until == NEXT and reached == instruction and offset > 2 * reached.first:
+        return None  # Only a prefix has run.
+    if not FP_FRAMES_READABLE and step.until == NEXT and reached.depth > instruction.base:
+        return None  # The result can only be read once a variable has it.
+    if step.until == EXIT or not remove(step):
+        return None
+    result = top_of_stack(step.frame, reached) if just_done and instruction.pushes else UNKNOWN
+    error = None
+    if step.events and tallies and count_as_repeat(step, result):
+        step.events = []
+    elif step.events or step.suspects or ((step.checked or step.unflagged) and looks_bad(result)):
+        error = ask(judge.completed, (step, result))
+    if error is None and step.delivery is not None:
+        if just_done or raising.same_handler(step.frame.f_code, step.offset, offset):
+            error = delivered(step)
+    return raise_as(step, offset, error) if error is not None and just_done else error
+
+
+cdef object top_of_stack(frame, Instruction *about_to_run):
+    if about_to_run.depth <= 0:
+        return UNKNOWN
+    cdef PyObject *top = fp_frame_slot(<PyFrameObject *>frame, about_to_run.depth - 1)
+    return <object>top if top else UNKNOWN
+
+
+def complete_call(list operands, result):
+    """Judge now a call that fptrap has made on behalf of the program's present instruction."""
+    cdef Step step
+    sense_now()
+    for step in tuple(waiting.get(program_frame(), ())) if waiting else ():
+        if step.until == NEXT and (step.events or step.suspects):
+            remove(step)
+            step.operands = operands
+            error = ask(judge.completed, (step, result))
+            error = delivered(step) if error is None else error
+            if error is not None:
+                raise error
+
+
+cdef object delivered(Step step):
+    return step.delivery.take() if step.delivery is not None else None
+
+
+cdef object raise_as(Step step, int offset, error):
+    """Prepare for raising at `offset` as if the step's instruction had raised."""
+    code = step.frame.f_code
+    saved = _fenv.pause()
+    fp_extend_recursion(PyThreadState_Get(), HEADROOM)
+    try:
+        table = raising.table_for_raising(code, step.offset, offset)
+    finally:
+        fp_extend_recursion(PyThreadState_Get(), -HEADROOM)
+        _fenv.resume(saved)
+    if table is not None:
+        wait(step.frame, HANDLER).memo = step.map.memo.setdefault("table", code.co_exceptiontable)
+        fp_code_set_exception_table(<PyCodeObject *>code, table)
+    fp_frame_point_at(<PyFrameObject *>step.frame, step.offset)
+    return error
