@@ -12,7 +12,7 @@
 #define TID_LIMIT (1 << 22) /* the kernel's PID_MAX_LIMIT */
 #define BLOCKS_SIGNAL 0x80
 
-struct fp_process fp_process;
+struct fp_process fp_process = {.generation = 1};
 __thread struct fp_thread fp_thread __attribute__((tls_model("initial-exec")));
 
 /* The kinds that each thread last took over, so that none is signalled twice. Threads stay armed
@@ -27,9 +27,12 @@ int fp_tid(void)
     return fp_thread.tid;
 }
 
+/* When the interpreter exits, it frees the states of daemon threads that are still in a call. */
+int fp_is_open(void) { return fp_process.open && !fp_is_finalizing(); }
+
 int fp_watched_kinds(void)
 {
-    return fp_thread.paused ? 0 : fp_process.kinds | fp_thread.own_kinds;
+    return fp_thread.paused || fp_is_finalizing() ? 0 : fp_process.kinds | fp_thread.own_kinds;
 }
 
 static void note_kinds(unsigned char kinds)
@@ -44,21 +47,27 @@ static void note_kinds(unsigned char kinds)
         fp_process.threads_changed = others_may_be_armed = 1;
 }
 
+static unsigned wanted_kinds(void)
+{
+    return fp_thread.blocking || fp_thread.loading ? 0 : fp_watched_kinds() & ~fp_thread.masked;
+}
+
 unsigned fp_with_masks(unsigned mxcsr, unsigned x87_control)
 {
-    unsigned wanted = fp_thread.blocking ? 0 : fp_watched_kinds() & ~fp_thread.masked;
+    unsigned wanted = wanted_kinds();
     unsigned ours = fp_process.ever_armed & x87_control;
-    note_kinds(fp_thread.blocking ? BLOCKS_SIGNAL : fp_process.kinds);
+    note_kinds(fp_thread.blocking ? BLOCKS_SIGNAL : fp_thread.loading ? 0 : fp_process.kinds);
     return (mxcsr | ours << MASK_SHIFT) & ~(wanted << MASK_SHIFT);
 }
 
 void fp_apply(void)
 {
-    if (!fp_thread.knows_blocking) {
+    int generation = fp_process.generation;
+    if (fp_thread.blocking_generation != generation) {
         sigset_t blocked;
         pthread_sigmask(SIG_BLOCK, NULL, &blocked);
         fp_thread.blocking = sigismember(&blocked, SIGFPE);
-        fp_thread.knows_blocking = 1;
+        fp_thread.blocking_generation = generation;
     }
     unsigned short x87_control;
     __asm__ volatile("fnstcw %0" : "=m"(x87_control));
@@ -94,12 +103,7 @@ int fp_armed_here(void)
     return (fp_process.kinds | fp_thread.own_kinds | fegetexcept()) & FE_ALL_EXCEPT;
 }
 
-int fp_disarmed_here(void)
-{
-    if (fp_thread.blocking)
-        return 0;
-    return (_mm_getcsr() >> MASK_SHIFT & fp_watched_kinds() & ~fp_thread.masked) != 0;
-}
+int fp_disarmed_here(void) { return (_mm_getcsr() >> MASK_SHIFT & wanted_kinds()) != 0; }
 
 void fp_renew_budget(void)
 {
@@ -127,7 +131,10 @@ void fp_resume(unsigned saved)
 {
     fp_thread.paused--;
     _mm_setcsr(saved);
-    if (fp_process.ever_armed)
+    /* A dlopen during the pause has woken nobody. */
+    if (fp_thread.loading && !fp_thread.paused)
+        fp_take_in_libraries();
+    else if (fp_process.ever_armed)
         fp_apply();
 }
 
@@ -147,14 +154,30 @@ int fp_unmute(unsigned saved)
     return now & fp_watched_kinds();
 }
 
-int fp_needs_refresh(void) { return fp_process.libraries_changed || fp_process.threads_changed; }
+int fp_needs_refresh(void)
+{
+    return fp_process.libraries_changed || fp_thread.loading || fp_process.threads_changed;
+}
+
+void fp_take_in_libraries(void)
+{
+    fp_process.libraries_changed = 0;
+    if (fp_redirect_new_libraries()) {
+        fp_claim_signals();
+        fp_process.generation++;
+        fp_process.threads_changed = 1;
+    }
+    fp_thread.loading = fp_thread.blocking_generation = 0;
+    fp_apply();
+}
 
 int fp_refresh(void)
 {
-    if (atomic_exchange(&fp_process.libraries_changed, 0)) {
-        fp_redirect_new_libraries();
-        fp_claim_signals();
-        fp_process.threads_changed = 1;
+    if (fp_process.libraries_changed || fp_thread.loading) {
+        /* threadpoolctl, for one, runs Python code while it holds one of the loader's locks. */
+        Py_BEGIN_ALLOW_THREADS
+        fp_take_in_libraries();
+        Py_END_ALLOW_THREADS
     }
     return fp_process.open && atomic_exchange(&fp_process.threads_changed, 0);
 }
@@ -163,13 +186,6 @@ int fp_thread_state(int thread)
 {
     unsigned char kinds = taken_over[thread & (TID_LIMIT - 1)];
     return kinds & BLOCKS_SIGNAL ? -1 : (fp_process.kinds & ~kinds) != 0;
-}
-
-void fp_signal_thread(int thread, int call)
-{
-    siginfo_t info = {.si_signo = SIGFPE, .si_code = SI_QUEUE, .si_errno = ARMING_MARK};
-    info.si_value.sival_int = call;
-    syscall(SYS_rt_tgsigqueueinfo, fp_process.pid, thread, SIGFPE, &info);
 }
 
 /* For when code is loaded between blocks: it is not redirected, so it could block or take SIGFPE

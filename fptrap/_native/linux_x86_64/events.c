@@ -66,7 +66,7 @@ static int requested_call(void *unused)
 void fp_wake(int may_hold_operands)
 {
     /* An inexact result can trap anywhere, even in an allocator. The hooks are always on then. */
-    if (fp_thread.own_kinds & _MM_EXCEPT_INEXACT || !fp_process.open)
+    if (fp_thread.own_kinds & _MM_EXCEPT_INEXACT || !fp_is_open())
         return;
     PyThreadState *thread = PyGILState_GetThisThreadState();
     if (thread && fp_holds_gil(thread)) {

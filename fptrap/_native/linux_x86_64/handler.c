@@ -6,7 +6,6 @@
 #include <errno.h>
 #include <fenv.h>
 #include <pthread.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #define DIVIDE_ERROR 0
@@ -47,12 +46,17 @@ static void forward(int number, siginfo_t *info, void *context)
     if (theirs.sa_flags & SA_RESETHAND)
         their_action(number)->sa_handler = SIG_DFL;
     info->si_errno = FORWARDED_MARK;
-    /* A handler that leaves by longjmp takes the kernel's masked MXCSR along. */
+    if (!(theirs.sa_flags & SA_NODEFER))
+        sigaddset(&theirs.sa_mask, number);
+    pthread_sigmask(SIG_BLOCK, &theirs.sa_mask, NULL);
+    /* A handler that leaves by longjmp takes the kernel's masked MXCSR along, and maybe this mask. */
     fp_thread.attention = 1;
+    fp_thread.blocking_generation = 0;
     if (theirs.sa_flags & SA_SIGINFO)
         theirs.sa_sigaction(number, info, context);
     else
         theirs.sa_handler(number);
+    fp_thread.blocking_generation = 0;
 }
 
 /* Signal-safe. */
@@ -62,32 +66,18 @@ static void set_masks(ucontext_t *context)
     fp->mxcsr = fp_with_masks(fp->mxcsr, fp->cwd);
 }
 
-/* Signal-safe. poll and nanosleep fail with EINTR whatever SA_RESTART says, and C code is rarely
-   ready for it, so the call is made again. asyncio's epoll is better left to Python's own retry,
-   which keeps the deadline. */
-static void restart_call(ucontext_t *context, int call)
-{
-    greg_t *registers = context->uc_mcontext.gregs;
-    int epoll = call == SYS_epoll_wait || call == SYS_epoll_pwait;
-    /* The syscall instruction leaves its return address in rcx. */
-    if (call < 0 || registers[REG_RAX] != -EINTR || registers[REG_RCX] != registers[REG_RIP]
-        || (epoll && PyGILState_GetThisThreadState()))
-        return;
-    registers[REG_RIP] -= 2;
-    registers[REG_RAX] = call;
-}
-
 /* Signal-safe. */
-static void take_over_kinds(ucontext_t *context, int call)
+static void take_over_kinds(ucontext_t *context)
 {
     struct fp_place place;
-    PyThreadState *thread = PyGILState_GetThisThreadState();
+    PyThreadState *thread = fp_is_finalizing() ? NULL : PyGILState_GetThisThreadState();
     /* A worker has no next bytecode, so this signal is what renews its budget. */
-    if (!thread || !fp_thread_place(thread, 0, &place))
+    if (!thread || !fp_thread_place(thread, 0, &place)) {
         fp_renew_budget();
+        fp_thread.loading = 0;
+    }
     if (!fp_thread.stepping)
         set_masks(context);
-    restart_call(context, call);
 }
 
 /* Signal-safe. */
@@ -199,13 +189,14 @@ static void on_fpe(int number, siginfo_t *info, void *raw_context)
     int from_cpu = info->si_code > 0 && info->si_errno != FORWARDED_MARK;
     greg_t trap = context->uc_mcontext.gregs[REG_TRAPNO];
 
-    if (info->si_code == SI_QUEUE && info->si_errno == ARMING_MARK) {
-        take_over_kinds(context, info->si_value.sival_int);
+    if (fp_is_nudge(info)) {
+        take_over_kinds(context);
+        fp_restart_call(context, info);
         ours = 1;
     } else if (from_cpu && trap == SIMD_EXCEPTION) {
         ours = handle_simd_exception(context);
     } else if (from_cpu && trap == DIVIDE_ERROR) {
-        ours = fp_process.open && !handles_own_division(context)
+        ours = fp_is_open() && !handles_own_division(context)
                && fp_skip_division(context, &fp_thread.skips, report_division);
     }
     errno = saved_errno;
@@ -256,8 +247,21 @@ int fp_sigaction(int number, const struct sigaction *action, struct sigaction *o
     return 0;
 }
 
+static void before_fork(void)
+{
+    fp_libraries_before_fork();
+    fp_unwind_lock();
+}
+
+static void in_forking_parent(void)
+{
+    fp_libraries_after_fork(0);
+    fp_unwind_unlock();
+}
+
 static void in_forked_child(void)
 {
+    fp_libraries_after_fork(1);
     fp_unwind_unlock();
     fp_arming_after_fork();
     fp_events_after_fork();
@@ -303,7 +307,7 @@ int fp_install(const struct fp_wakers *wakers, int may_step)
     }
     fp_learn_register_layout();
     fp_unwind(&(struct fp_event){.depth = 1});
-    pthread_atfork(fp_unwind_lock, fp_unwind_unlock, in_forked_child);
+    pthread_atfork(before_fork, in_forking_parent, in_forked_child);
     fp_process.libraries_changed = 1;
     return 1;
 }

@@ -15,9 +15,6 @@
 #define ALL_KINDS 0x3f
 #define MASK_SHIFT 7
 
-/* Marks the SIGFPE that we send to arm a thread. */
-#define ARMING_MARK 0x66707472
-
 struct fp_process {
     /* Written once, before the handler is installed; `pid` again in a forked child. */
     struct fp_wakers wakers;
@@ -29,6 +26,8 @@ struct fp_process {
     _Atomic(PyThreadState *) opener;
     /* Written anywhere. */
     atomic_int threads_changed, libraries_changed;
+    /* Goes up with each round of redirections: until then, new code could block signals unseen. */
+    atomic_int generation;
 };
 
 /* Used by its own thread only, also from signal handlers. */
@@ -36,7 +35,8 @@ struct fp_thread {
     int tid;
     int own_kinds;
     int paused;
-    int blocking, knows_blocking; /* a trap kills a thread that blocks SIGFPE */
+    int blocking, blocking_generation; /* a trap kills a thread that blocks SIGFPE */
+    int loading; /* it has called dlopen, and the new code is not redirected yet */
     int probing;
     int pending; /* events in the pool */
     uint64_t seen;
@@ -52,8 +52,10 @@ extern struct fp_process fp_process;
 /* initial-exec: the default model may allocate on first use, which a handler must not. */
 extern __thread struct fp_thread fp_thread __attribute__((tls_model("initial-exec")));
 
-/* arming.c; all signal-safe. */
+/* arming.c; all but the first signal-safe. */
+void fp_take_in_libraries(void);
 int fp_tid(void);
+int fp_is_open(void);
 int fp_watched_kinds(void);
 unsigned fp_with_masks(unsigned mxcsr, unsigned x87_control);
 void fp_apply(void);
@@ -67,6 +69,10 @@ void fp_publish(struct fp_event *event);
 void fp_wake(int may_hold_operands);
 void fp_before_gil_release(void);
 void fp_events_after_fork(void);
+
+/* nudge.c; signal-safe. */
+int fp_is_nudge(const siginfo_t *info);
+void fp_restart_call(ucontext_t *context, const siginfo_t *info);
 
 /* handler.c */
 void fp_claim_signals(void);
@@ -91,9 +97,13 @@ void fp_unwind(struct fp_event *event);
 void fp_unwind_lock(void);
 void fp_unwind_unlock(void);
 
-/* libraries.c; the first is signal-safe. */
+/* libraries.c; the first two are signal-safe. */
 int fp_in_interpreter(uintptr_t address);
-void fp_redirect_new_libraries(void);
+int fp_in_standard_library(uintptr_t address);
+/* Returns whether there were any. Best called without the GIL: it waits for the loader's locks. */
+int fp_redirect_new_libraries(void);
+void fp_libraries_before_fork(void);
+void fp_libraries_after_fork(int in_child);
 
 /* redirects.c */
 enum fp_scope { FP_EVERYWHERE, FP_IN_EXTENSIONS, FP_IN_FOREIGN_CALLERS };

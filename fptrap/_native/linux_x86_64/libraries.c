@@ -3,10 +3,12 @@
 
 #include <dlfcn.h>
 #include <link.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* Entries are added with the GIL held and never freed, so that handlers can walk the list. */
+/* Entries change only within dl_iterate_phdr, whose lock also keeps libraries from being unmapped.
+   They are never freed, so that handlers can walk the list. */
 struct library {
     struct library *older;
     uintptr_t start, end, bias;
@@ -19,6 +21,9 @@ struct library {
 
 static _Atomic(struct library *) newest;
 static const struct library *interpreter;
+/* Held for writing during a fork: glibc's fork leaves the lock of dl_iterate_phdr as it is. */
+static pthread_rwlock_t no_fork = PTHREAD_RWLOCK_INITIALIZER;
+static __thread int holds_no_fork __attribute__((tls_model("initial-exec")));
 
 static int holds(const struct library *library, uintptr_t address)
 {
@@ -27,23 +32,25 @@ static int holds(const struct library *library, uintptr_t address)
 
 int fp_in_interpreter(uintptr_t address) { return interpreter && holds(interpreter, address); }
 
-const char *fp_library_at(uintptr_t address, uintptr_t *bias)
+static const struct library *library_at(uintptr_t address)
 {
-    for (const struct library *library = newest; library; library = library->older) {
-        if (!library->unloaded && holds(library, address)) {
-            *bias = library->bias;
-            return library->path;
-        }
-    }
-    return NULL;
+    const struct library *library = newest;
+    while (library && (library->unloaded || !holds(library, address)))
+        library = library->older;
+    return library;
 }
 
-static int list_library(struct dl_phdr_info *info, size_t size, void *any_unloaded)
+const char *fp_library_at(uintptr_t address, uintptr_t *bias)
 {
-    static unsigned long long unloads;
-    if (info->dlpi_subs != unloads)
-        *(int *)any_unloaded = 1;
-    unloads = info->dlpi_subs;
+    const struct library *library = library_at(address);
+    if (!library)
+        return NULL;
+    *bias = library->bias;
+    return library->path;
+}
+
+static int list_library(struct dl_phdr_info *info, size_t size, void *unused)
+{
     for (struct library *known = newest; known; known = known->older) {
         if (known->bias == info->dlpi_addr && known->headers == info->dlpi_phdr
             && !strcmp(known->path, info->dlpi_name)) {
@@ -100,6 +107,12 @@ static enum fp_scope widest_scope(const struct library *library)
                                                                             : FP_IN_EXTENSIONS;
 }
 
+int fp_in_standard_library(uintptr_t address)
+{
+    const struct library *library = library_at(address);
+    return library && widest_scope(library) == FP_EVERYWHERE;
+}
+
 static void redirect_table(const struct library *library, const uintptr_t *tags, uintptr_t table,
                            size_t first, size_t bytes)
 {
@@ -146,29 +159,78 @@ static void redirect_library(const struct library *library)
     redirect_table(library, tags, tags[DT_RELA], relative, tags[DT_RELASZ]);
 }
 
-void fp_redirect_new_libraries(void)
+/* How often the loader has added and removed a library. */
+struct counts {
+    unsigned long long loads, unloads;
+};
+static struct counts redirected_at;
+
+static int has_changed(const struct dl_phdr_info *info, const struct counts *since)
 {
-    int any_unloaded = 0;
+    return info->dlpi_adds != since->loads || info->dlpi_subs != since->unloads;
+}
+
+static int find_change(struct dl_phdr_info *info, size_t size, void *counts)
+{
+    *(struct counts *)counts = (struct counts){info->dlpi_adds, info->dlpi_subs};
+    return has_changed(info, &redirected_at) ? 1 : -1;
+}
+
+static int redirect_all(struct dl_phdr_info *info, size_t size, void *raw_counts)
+{
+    const struct counts *counts = raw_counts;
+    /* A library that came since may not be relocated yet. */
+    if (has_changed(info, counts))
+        return -1;
     for (struct library *library = newest; library; library = library->older)
         library->listed = 0;
-    dl_iterate_phdr(list_library, &any_unloaded);
+    dl_iterate_phdr(list_library, NULL);
     for (struct library *library = newest; library; library = library->older) {
         library->unloaded = !library->listed;
         /* After an unload, any library may be a fresh copy at its old address. */
-        if (library->unloaded || (library->redirected && !any_unloaded))
-            continue;
-        /* This waits for a load that another thread has under way, and keeps off an unload. */
-        void *handle = dlopen(*library->path ? library->path : NULL, RTLD_LAZY | RTLD_NOLOAD);
-        struct link_map *map;
-        if (!handle)
-            continue;
-        if (!dlinfo(handle, RTLD_DI_LINKMAP, &map) && map->l_addr == library->bias) {
+        if (library->listed && (!library->redirected || counts->unloads != redirected_at.unloads))
             redirect_library(library);
-            library->redirected = 1;
-        }
-        dlclose(handle);
+        library->redirected = library->listed;
     }
-    dlerror();
+    redirected_at = *counts;
+    return 1;
+}
+
+static int with_loader_lock(int (*function)(struct dl_phdr_info *, size_t, void *), void *argument)
+{
+    pthread_rwlock_rdlock(&no_fork);
+    int result = dl_iterate_phdr(function, argument);
+    pthread_rwlock_unlock(&no_fork);
+    return result > 0;
+}
+
+int fp_redirect_new_libraries(void)
+{
+    struct counts counts;
+    Dl_info unused;
+    int changed = 0;
+    while (with_loader_lock(find_change, &counts)) {
+        changed = 1;
+        dladdr(NULL, &unused); /* This waits for a load that another thread has under way. */
+        if (with_loader_lock(redirect_all, &counts))
+            break;
+    }
+    return changed;
+}
+
+void fp_libraries_before_fork(void)
+{
+    /* Not for ever: the reader may wait for the loader, and that for the GIL that we hold. */
+    struct timespec deadline = {time(NULL) + 2};
+    holds_no_fork = !pthread_rwlock_timedwrlock(&no_fork, &deadline);
+}
+
+void fp_libraries_after_fork(int in_child)
+{
+    if (in_child)
+        pthread_rwlock_init(&no_fork, NULL);
+    else if (holds_no_fork)
+        pthread_rwlock_unlock(&no_fork);
 }
 
 void fp_redirect_within(const char *file, const char *name, void *replacement, void **original)

@@ -19,7 +19,7 @@ static sighandler_t our_signal(int number, sighandler_t handler)
 static void set_blocking(int blocking)
 {
     fp_thread.blocking = blocking;
-    fp_thread.knows_blocking = 1;
+    fp_thread.blocking_generation = fp_process.generation;
     fp_apply();
 }
 
@@ -30,8 +30,8 @@ static int our_pthread_sigmask(int how, const sigset_t *set, sigset_t *old)
     if (named && how != SIG_UNBLOCK)
         set_blocking(1);
     int error = pthread_sigmask(how, set, old);
-    if (!error && set && how == (named ? SIG_UNBLOCK : SIG_SETMASK))
-        set_blocking(0);
+    if (!error && set && (named || how == SIG_SETMASK))
+        set_blocking(named && how != SIG_UNBLOCK);
     return error;
 }
 
@@ -108,33 +108,48 @@ static int our_fesetenv(const fenv_t *environment)
     return failed;
 }
 
-/* Until a new library is redirected, its constructors must not meet or inherit our traps. */
+/* Until a new library is redirected, its code must not meet or inherit our traps. */
 __attribute__((used)) static void before_dlopen(void)
 {
-    PyThreadState *thread = PyGILState_GetThisThreadState();
     fp_process.libraries_changed = 1;
-    if (!fp_process.open) {
+    if (!fp_is_open()) {
         fp_disarm_others();
-    } else if (thread) {
-        fp_thread.attention = 1;
-        if (fp_holds_gil(thread) && !fp_thread.paused) {
-            fp_thread.masked = ALL_KINDS;
-            fp_apply();
-            fp_wake(0);
-        }
+        return;
     }
+    PyThreadState *thread = PyGILState_GetThisThreadState();
+    fp_thread.loading = fp_thread.attention = 1;
+    fp_apply();
+    if (thread && fp_holds_gil(thread) && !fp_thread.paused)
+        fp_wake(0);
 }
 
-/* dlopen takes its search path from its caller's address, so it has to be jumped to, not called. */
-__attribute__((naked)) static void our_dlopen(void)
+/* The caller of dlopen goes on to dlsym or dlerror, so the rest of its work can be watched. */
+__attribute__((used)) static void after_dlopen(void)
 {
-    __asm__("push %rdi; push %rsi; push %rax; call before_dlopen; pop %rax; pop %rsi; pop %rdi;"
-            "jmp dlopen@PLT");
+    if (!fp_thread.loading)
+        return;
+    int saved_errno = errno;
+    fp_take_in_libraries();
+    errno = saved_errno;
+}
+
+/* These take their search path from their caller's address, so they are jumped to, not called. */
+#define JUMP(first, target)                                                                        \
+    __asm__("push %rdi; push %rsi; push %rax; call " #first "; pop %rax; pop %rsi; pop %rdi;"      \
+            "jmp " #target "@PLT")
+__attribute__((naked)) static void our_dlopen(void) { JUMP(before_dlopen, dlopen); }
+__attribute__((naked)) static void our_dlsym(void) { JUMP(after_dlopen, dlsym); }
+
+static char *our_dlerror(void)
+{
+    after_dlopen();
+    return dlerror();
 }
 
 /* ctypes and cffi reach functions without a GOT. */
-static void *our_dlsym(void *handle, const char *name)
+static void *our_foreign_dlsym(void *handle, const char *name)
 {
+    after_dlopen();
     void *found = dlsym(handle, name);
     for (const struct fp_redirect *redirect = fp_redirects; found && redirect->name; redirect++)
         if (redirect->scope == FP_EVERYWHERE && !strcmp(name, redirect->name)
@@ -190,11 +205,13 @@ const struct fp_redirect fp_redirects[] = {
     {"feraiseexcept", our_feraiseexcept, FP_EVERYWHERE},
     {"fesetenv", our_fesetenv, FP_EVERYWHERE},
     {"dlopen", our_dlopen, FP_EVERYWHERE},
+    {"dlsym", our_dlsym, FP_EVERYWHERE},
+    {"dlerror", our_dlerror, FP_EVERYWHERE},
     {"PyEval_SaveThread", our_save_thread, FP_IN_EXTENSIONS},
     {"PyEval_RestoreThread", our_restore_thread, FP_IN_EXTENSIONS},
     {"PyEval_AcquireThread", our_acquire_thread, FP_IN_EXTENSIONS},
     {"PyGILState_Ensure", our_ensure_gil, FP_IN_EXTENSIONS},
-    {"dlsym", our_dlsym, FP_IN_FOREIGN_CALLERS},
+    {"dlsym", our_foreign_dlsym, FP_IN_FOREIGN_CALLERS},
     {NULL},
 };
 
