@@ -33,6 +33,7 @@ def sensor_sources() -> list[Path]:
 
 C_SOURCES = {
     "fptrap._fenv": [*sensor_sources(), FRAMES],
+    "fptrap.atomic": [FRAMES],
     "fptrap.cpython.bytecode": [FRAMES],
     "fptrap.cpython.hooks": [PACKAGE / "cpython/tracing.c"],
     "fptrap.sensors.steps": [FRAMES],

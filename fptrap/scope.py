@@ -3,36 +3,21 @@
 from __future__ import annotations
 
 from _thread import get_ident
-from contextvars import ContextVar
 
 from fptrap import kinds
+from fptrap.atomic import blocks
 from fptrap.ledger import Ledger
 
 #: The open watches of the whole process, oldest first.
 opened: list[Ledger] = []
-#: The blocks that this thread or task is inside of, outermost first. None is `disabled()`.
-_blocks: ContextVar[tuple[Ledger | None, ...]] = ContextVar("fptrap_blocks", default=())
-present_blocks = _blocks.get
-
-
-def enter(block: Ledger | None) -> None:
-    _blocks.set((*_blocks.get(), block))
-
-
-def leave(block: Ledger | None) -> None:
-    # No token: a generator may end its block out of order, or in another context.
-    blocks = _blocks.get()
-    for index in reversed(range(len(blocks))):
-        if blocks[index] is block:
-            _blocks.set(blocks[:index] + blocks[index + 1 :])
-            return
+present_blocks = blocks.get
 
 
 def ledger_for(kind: str = kinds.NONFINITE) -> tuple[Ledger | None, bool]:
     """The watch for an event of the calling thread or task, and whether it is that one's own."""
     has_block = False
-    for block in reversed(_blocks.get()):
-        if block is None:
+    for block in reversed(blocks.get()):
+        if not isinstance(block, Ledger):  # disabled()
             # A skipped division has left a made-up quotient, so it is never let pass.
             if kind != kinds.INTDIV:
                 return None, False

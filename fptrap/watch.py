@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from _thread import RLock, get_ident
 from collections.abc import Callable, Iterable
-from types import TracebackType
 from typing import IO, Any, cast
 
-from fptrap import _fenv, children, integrations, judge, scope
+from fptrap import _fenv, children, integrations, scope
+from fptrap.atomic import Block, Paused, Switch
 from fptrap.blocks import Function, decorate
 from fptrap.fault import Fault, Report
 from fptrap.judge import court, usercode
@@ -20,7 +20,7 @@ _lock = RLock()
 _session: Watch | None = None
 
 
-class Watch(Ledger):
+class Watch(Ledger, Switch):
     """A context manager and decorator that watches the whole process while it is open.
 
     It can be opened again, also from several threads at once; its findings add up.
@@ -30,97 +30,71 @@ class Watch(Ledger):
         self, settings: Settings, *, user_files: Iterable[str] = (), fallback: bool = False
     ) -> None:
         super().__init__(settings, user_files, fallback)
-        self._depth = 0
+        self._is_on = False
         self._unfollow: Callable[[], None] | None = None
 
     def start(self) -> None:
-        with _lock:
-            steps.connect(court)
-            backend = backends.choose(self.settings.backend)
-            if not self._depth:
-                self._unfollow = children.follow(self)
-            saved = _fenv.pause()
-            try:
-                scope.enter(self)
-                self._depth += 1
-                if self._depth == 1:
-                    self._open(backend)
-            finally:
-                _fenv.resume(saved)
-                steps.set_flags_aside()
-
-    def _open(self, backend: backends.Backend) -> None:
-        self.backend, self.opener = backend.name, get_ident()
-        self.by_value = self.settings.thorough or backend.by_value
-        if backend.note:
-            self.add_note(backend.note)
-        scope.opened.append(self)
-        usercode.configure(scope.opened)
-        control.update(scope.opened)
-        if len(scope.opened) == 1:
-            integrations.start(self.settings)
+        self.__enter__()
 
     def stop(self) -> None:
         """Close the watch. In raise mode, this raises a fault that has not been raised yet."""
         self.__exit__(None, None, None)
 
-    def __enter__(self) -> Watch:
-        self.start()
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if not self._depth:
-            return
-        try:
-            self._settle()
-        finally:
-            with _lock:
+    def _switch(self) -> None:
+        with _lock:
+            if not self.depth:
                 self._close()
+            elif not self._is_on:
+                self._open()
+
+    def _open(self) -> None:
+        steps.connect(court)
+        backend = backends.choose(self.settings.backend)
+        self._unfollow = self._unfollow or children.follow(self)
+        self.backend, self.opener = backend.name, get_ident()
+        self.by_value = self.settings.thorough or backend.by_value
+        if backend.note:
+            self.add_note(backend.note)
+        if self not in scope.opened:
+            scope.opened.append(self)
+        usercode.configure(scope.opened)
+        control.update(scope.opened)
+        if len(scope.opened) == 1:
+            integrations.start(self.settings)
+        self._is_on = True
+
+    def _close(self) -> None:
+        self._is_on = False
+        if self in scope.opened:
+            scope.opened.remove(self)
+        control.update(scope.opened)
+        if scope.opened:
+            usercode.configure(scope.opened)
+        else:
+            integrations.stop()
+        unfollow, self._unfollow = self._unfollow, None
+        if unfollow:
+            unfollow()
+
+    def _raise_owed(self, error: BaseException | None) -> None:
         owed, self.deliveries = self.deliveries, []
         faults = [fault for delivery in owed if (fault := delivery.take())]
         if faults and error is None:
             raise faults[0]
 
-    def _close(self) -> None:
-        saved = _fenv.pause()
-        try:
-            scope.leave(self)
-            self._depth -= 1
-            if self._depth:
-                return
-            scope.opened.remove(self)
-            control.update(scope.opened)
-            if scope.opened:
-                usercode.configure(scope.opened)
-            else:
-                integrations.stop()
-            if self._unfollow:
-                self._unfollow()
-        finally:
-            _fenv.resume(saved)
-            steps.set_flags_aside()
-
     def __call__(self, function: Function) -> Function:
         return decorate(self, function)
 
     def _settle(self) -> None:
-        if not self._depth or _fenv.is_paused():
+        if not self.depth or _fenv.is_paused():
             return
         control.check_armed(self)
         steps.sense_now()
         for integration in integrations.active:
             integration.settle()
-        saved = _fenv.pause()
-        try:
+        with Paused():
             control.gaps(self)
             children.collect(self)
-        finally:
-            _fenv.resume(saved)
 
     @property
     def faults(self) -> list[Fault]:
@@ -169,18 +143,12 @@ class Watch(Ledger):
         from fptrap.report.text import print_report, report_text
 
         report = self.snapshot()
-        with judge.paused():
+        with Paused():
             print_report(report, file, verbose=verbose)
             return report_text(report, verbose=verbose)
 
 
-class _Disabled:
-    def __enter__(self) -> None:
-        scope.enter(None)
-
-    def __exit__(self, *exception: object) -> None:
-        scope.leave(None)
-
+class _Disabled(Block):
     def __call__(self, function: Function) -> Function:
         return decorate(self, function)
 
@@ -226,8 +194,8 @@ def enable(*kinds: int | str | Iterable[str], **settings: Any) -> Watch:
     global _session
     watch = Watch(_load(kinds, settings), fallback=True)
     disable()
-    watch.start()
     _session = watch
+    watch.start()
     return watch
 
 
