@@ -43,7 +43,7 @@ C_SOURCES = {
 def extension(source: Path) -> Extension:
     name = ".".join(source.with_suffix("").parts)
     # The scans need the vectoriser; elsewhere -O3 only makes the build slow.
-    level = "-O3" if source.stem == "_arrays" else "-O2"
+    level = "-O3" if source.stem in ("_arrays", "_casts") else "-O2"
     return Extension(
         name,
         [path.as_posix() for path in (source, *C_SOURCES.get(name, ()))],
@@ -59,6 +59,11 @@ setup(
     ext_modules=cythonize(
         [extension(source) for source in sorted(PACKAGE.rglob("*.pyx"))],
         build_dir="build/cython",
-        compiler_directives={"language_level": 3, "auto_pickle": False},
+        compiler_directives={
+            "language_level": 3,
+            "auto_pickle": False,
+            # Otherwise importing fptrap would turn the GIL on, with a warning.
+            "freethreading_compatible": True,
+        },
     )
 )

@@ -5,6 +5,7 @@ result objects need no code of their own. Only what holds numbers in raw memory 
 """
 
 import array
+import gc
 import math
 import types
 import weakref
@@ -14,6 +15,7 @@ from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
 from cpython.type cimport PyType_IsSubtype
 
 from ._arrays cimport Array, classify_number, of_buffer, of_number
+from .cpython.frames cimport FP_FREE_THREADED
 
 
 cdef extern from "Python.h":
@@ -99,6 +101,8 @@ cdef int append_referent(PyObject *referent, void *found) except -1:
 
 
 cdef list referents(value):
+    if FP_FREE_THREADED:  # Only the collector can hold the other threads still meanwhile.
+        return gc.get_referents(value)
     cdef list found = []
     cdef PyTypeObject *kind = Py_TYPE(value)
     if PyObject_IS_GC(value) and kind.tp_traverse:

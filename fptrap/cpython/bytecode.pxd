@@ -29,6 +29,8 @@ cdef struct Instruction:
     bint jumps
     # Whether it returns or yields.
     bint leaves
+    # Whether it stores into a variable, or unpacks for that.
+    bint assigns
     # Whether it may do arithmetic, so that flags have to be polled after it.
     bint computes
     bint is_matmul

@@ -3,6 +3,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 FRAMES_READABLE: bool
+FREE_THREADED: bool
 SYMBOLS: list[str]
 
 class Role(IntEnum):

@@ -12,11 +12,12 @@ from cpython.ref cimport Py_DECREF, Py_XDECREF
 
 from .frames cimport (
     FP_FRAMES_READABLE,
+    FP_FREE_THREADED,
     PyFrame_GetCode,
     PyFrameObject,
+    fp_code_fill_slot,
     fp_code_get_slot,
     fp_code_new_slot,
-    fp_code_set_slot,
     fp_frame_slot,
     fp_frame_variable,
 )
@@ -32,6 +33,7 @@ cdef enum Trait:
     ENDS = 4
     PREFIX = 8
     LEAVES = 16
+    ASSIGNS = 32
 
 cdef unsigned char roles[256]
 cdef unsigned char traits[256]
@@ -58,6 +60,8 @@ for name, number in opcode.opmap.items():
         traits[number] |= ENDS
     if name in ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE"):
         traits[number] |= LEAVES
+    if name.startswith(("STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_DEREF", "UNPACK_")):
+        traits[number] |= ASSIGNS
     # 3.11 may make the whole call in PRECALL, so the two count as one instruction.
     if name in ("EXTENDED_ARG", "PRECALL"):
         traits[number] |= PREFIX
@@ -70,8 +74,10 @@ cdef int LOAD_ATTR = opcode.opmap["LOAD_ATTR"]
 cdef int FOR_ITER = opcode.opmap["FOR_ITER"]
 cdef int RETURN_GENERATOR = opcode.opmap["RETURN_GENERATOR"]
 
-#: False on an unknown or free-threaded CPython, where only public API is used.
+#: False on a CPython newer than fptrap knows, where only public API is used.
 FRAMES_READABLE = bool(FP_FRAMES_READABLE)
+#: Whether other threads run on meanwhile, so that touching their frames could crash.
+FREE_THREADED = bool(FP_FREE_THREADED)
 
 #: The symbol of each argument of BINARY_OP.
 SYMBOLS = [symbol for _, symbol in opcode._nb_ops]
@@ -95,8 +101,7 @@ cpdef CodeMap code_map(code):
         return <CodeMap>known
     cdef CodeMap made = CodeMap.__new__(CodeMap)
     made.analyse(code)
-    fp_code_set_slot(<PyObject *>code, slot, made)
-    return made
+    return <CodeMap>fp_code_fill_slot(<PyObject *>code, slot, made)
 
 
 cdef CodeMap frame_map(frame):
@@ -215,6 +220,7 @@ cdef class CodeMap:
                 instruction.operands = 1 if instruction.opcode == FOR_ITER else 1 - effect
             instruction.jumps = traits[instruction.opcode] & JUMPS != 0
             instruction.leaves = traits[instruction.opcode] & LEAVES != 0
+            instruction.assigns = traits[instruction.opcode] & ASSIGNS != 0
             instruction.computes = instruction.role != OTHER and instruction.opcode != LOAD_ATTR
             previous = -1 if traits[instruction.opcode] & ENDS else unit
             first = unit = end

@@ -8,6 +8,8 @@
 #endif
 #if PY_VERSION_HEX < 0x030D0000
 #define PyThreadState_GetUnchecked _PyThreadState_UncheckedGet
+#define Py_BEGIN_CRITICAL_SECTION(object) {
+#define Py_END_CRITICAL_SECTION() }
 #endif
 
 #if FP_FRAMES_READABLE || PY_VERSION_HEX < 0x030C0000
@@ -95,7 +97,8 @@ int fp_frame_called_by_c(PyFrameObject *frame)
 
 void fp_frame_point_at(PyFrameObject *frame, int offset)
 {
-    INSTRUCTION(frame->f_frame) = _PyCode_CODE(CODE(frame->f_frame)) + offset / 2;
+    /* Relative, because without a GIL each thread runs its own copy of the bytecode. */
+    INSTRUCTION(frame->f_frame) += offset / 2 - _PyInterpreterFrame_LASTI(frame->f_frame);
 }
 
 #else
@@ -147,11 +150,19 @@ Py_ssize_t fp_code_new_slot(freefunc release)
 PyObject *fp_code_get_slot(PyObject *code, Py_ssize_t slot)
 {
     void *value = NULL;
+    Py_BEGIN_CRITICAL_SECTION(code);
     PyUnstable_Code_GetExtra(code, slot, &value);
+    Py_END_CRITICAL_SECTION();
     return value;
 }
 
-int fp_code_set_slot(PyObject *code, Py_ssize_t slot, PyObject *value)
+PyObject *fp_code_fill_slot(PyObject *code, Py_ssize_t slot, PyObject *value)
 {
-    return PyUnstable_Code_SetExtra(code, slot, Py_NewRef(value));
+    void *found = NULL;
+    Py_BEGIN_CRITICAL_SECTION(code);
+    PyUnstable_Code_GetExtra(code, slot, &found);
+    if (!found && PyUnstable_Code_SetExtra(code, slot, value) == 0)
+        found = Py_NewRef(value);
+    Py_END_CRITICAL_SECTION();
+    return found ? Py_NewRef(found) : PyErr_NoMemory();
 }

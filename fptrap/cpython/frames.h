@@ -5,10 +5,17 @@
 #include <Python.h>
 
 /* Elsewhere only public API is used: values on the stack are unknown, and there are no traps. */
-#if PY_VERSION_HEX < 0x03100000 && !defined(Py_GIL_DISABLED) && !defined(FPTRAP_PUBLIC_API_ONLY)
+#if PY_VERSION_HEX < 0x03100000 && !defined(FPTRAP_PUBLIC_API_ONLY)
 #define FP_FRAMES_READABLE 1
 #else
 #define FP_FRAMES_READABLE 0
+#endif
+
+/* Then only a thread's own frames may be read, and there are no traps. */
+#ifdef Py_GIL_DISABLED
+#define FP_FREE_THREADED 1
+#else
+#define FP_FREE_THREADED 0
 #endif
 
 #if PY_VERSION_HEX < 0x030D0000
@@ -49,6 +56,7 @@ void fp_code_set_exception_table(PyCodeObject *code, PyObject *table);
 /* One private slot on every code object, freed with it. */
 Py_ssize_t fp_code_new_slot(freefunc release);
 PyObject *fp_code_get_slot(PyObject *code, Py_ssize_t slot);
-int fp_code_set_slot(PyObject *code, Py_ssize_t slot, PyObject *value);
+/* A new reference to what the slot holds afterwards: `value`, unless another thread came first. */
+PyObject *fp_code_fill_slot(PyObject *code, Py_ssize_t slot, PyObject *value);
 
 #endif

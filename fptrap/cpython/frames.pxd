@@ -18,7 +18,7 @@ cdef extern from "Python.h":
 
 
 cdef extern from "fptrap/cpython/frames.h":
-    bint FP_FRAMES_READABLE
+    bint FP_FRAMES_READABLE, FP_FREE_THREADED
     bint fp_is_finalizing()
     bint fp_in_callback(PyThreadState *thread)
     void fp_extend_recursion(PyThreadState *thread, int frames)
@@ -30,4 +30,4 @@ cdef extern from "fptrap/cpython/frames.h":
     void fp_code_set_exception_table(PyCodeObject *code, object table)
     Py_ssize_t fp_code_new_slot(void (*release)(void *) noexcept)
     PyObject *fp_code_get_slot(PyObject *code, Py_ssize_t slot)
-    int fp_code_set_slot(PyObject *code, Py_ssize_t slot, object value) except -1
+    object fp_code_fill_slot(PyObject *code, Py_ssize_t slot, object value)

@@ -12,6 +12,8 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 
 from .bytecode cimport CALL, CodeMap, Instruction, code_map, frame_map
 from .frames cimport (
+    FP_FRAMES_READABLE,
+    FP_FREE_THREADED,
     PyEval_GetFrame,
     PyFrame_GetCode,
     PyFrame_GetLasti,
@@ -132,6 +134,8 @@ cdef int expect_leaving(frame, CodeMap mapped) except -1:
 
 cdef int expect_in_all_threads() except -1:
     """To be called after expecting something of another thread's frame."""
+    if not FP_USES_TRACING:
+        return 0
     cdef PyThreadState *thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get())
     while thread:
         fp_trace_thread(thread)
@@ -144,6 +148,9 @@ cdef void expect_without_gil() noexcept:
 
 
 cdef list innermost_frames():
+    """Without a GIL only this thread's. The others then show themselves, through on_line."""
+    if FP_FREE_THREADED:
+        return [<object>PyEval_GetFrame()]
     cdef list frames = []
     cdef PyFrameObject *frame
     cdef PyThreadState *thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get())
@@ -158,10 +165,12 @@ cdef list innermost_frames():
 
 cdef int set_polling(bint wanted) except -1:
     """Keep the hooks on in each frame that the listener polls, present and future."""
-    global polling
+    global polling, global_credit
     polling = wanted
     if not wanted:
         return 0
+    if FP_FREE_THREADED and not monitoring.get_events(tool):
+        global_credit = 0  # Two threads may have counted it down at once.
     for frame in innermost_frames():
         while frame is not None:
             poll(frame, frame_map(frame))
@@ -172,13 +181,24 @@ cdef int set_polling(bint wanted) except -1:
     return monitor_globally(True)
 
 
+cdef inline bint keeps_all() noexcept:
+    """Without a GIL each switch stops every thread, so none is made while there is credit."""
+    return FP_FREE_THREADED and global_credit > 0
+
+
+cdef inline bint keeps_exits() noexcept:
+    """Without the stack, only an exit event shows what is returned."""
+    return keeps_all() or (polling and not FP_FRAMES_READABLE)
+
+
 cdef int poll(frame, CodeMap mapped) except -1:
     if not listener.polls(frame, mapped):
         return 0
     if FP_USES_TRACING:
         fp_trace_opcodes(<PyFrameObject *>frame, True)
         return 0
-    return monitor(frame, mapped, INSTRUCTIONS, mapped.needs_renewal)
+    cdef int events = INSTRUCTIONS | EXITS if keeps_exits() else INSTRUCTIONS
+    return monitor(frame, mapped, events, mapped.needs_renewal)
 
 
 cdef int rest() except -1:
@@ -186,11 +206,11 @@ cdef int rest() except -1:
     if FP_USES_TRACING:
         fp_untrace_thread(PyThreadState_Get())
         return 0
-    return monitor_globally(False)
+    return 0 if keeps_all() else monitor_globally(False)
 
 
 cdef enum Happening:
-    INSTRUCTION, STARTED, RAISED, RETURNED, UNWOUND
+    INSTRUCTION, STARTED, FOUND_RUNNING, RAISED, RETURNED, UNWOUND
 
 
 cdef object tell(Happening what, PyFrameObject *raw_frame, int offset, value):
@@ -204,9 +224,9 @@ cdef object tell(Happening what, PyFrameObject *raw_frame, int offset, value):
             return listener.instruction(frame, frame_map(frame), offset)
         if what == RAISED:
             return listener.raised(frame, value)
-        if what != STARTED:
+        if what == RETURNED or what == UNWOUND:
             return listener.left(frame, value, what == UNWOUND)
-        error = listener.started(frame)
+        error = listener.started(frame) if what == STARTED else None
         if polling:
             poll(frame, frame_map(frame))
         return error
@@ -278,7 +298,7 @@ cdef int on_displaced(void *unused) noexcept:
 cdef object monitoring = getattr(sys, "monitoring", None)
 cdef object tool, DISABLE
 cdef int INSTRUCTIONS, EXITS, GLOBAL_EVENTS
-cdef PyMethodDef callbacks[5]
+cdef PyMethodDef callbacks[6]
 
 
 cdef int claim_tool() except -1:
@@ -297,6 +317,9 @@ cdef int claim_tool() except -1:
     register(2, <void *>on_raise, [events.RAISE])
     register(3, <void *>on_exit, [events.PY_RETURN, events.PY_YIELD])
     register(4, <void *>on_unwind, [events.PY_UNWIND])
+    if FP_FREE_THREADED:
+        GLOBAL_EVENTS |= events.LINE
+        register(5, <void *>on_line, [events.LINE])
     return 0
 
 
@@ -322,8 +345,8 @@ cdef int monitor(frame, CodeMap mapped, int events, bint renew) except -1:
         for unit in range(mapped.size):
             mapped.units[unit].disabled = False
         mapped.any_disabled = mapped.needs_renewal = False
+    monitoring.set_local_events(tool, code, mapped.events | events)
     mapped.events |= events
-    monitoring.set_local_events(tool, code, mapped.events)
     return 0
 
 
@@ -349,6 +372,7 @@ cdef PyObject *answer_globally(error) noexcept:
             global_credit -= 1
         else:
             monitor_globally(False)
+            monitor_globally(polling)  # Another thread may have opened a watch meanwhile.
     return answer(error, None)
 
 
@@ -359,7 +383,7 @@ cdef PyObject *on_instruction(PyObject *_, PyObject **arguments, Py_ssize_t coun
     error = tell(INSTRUCTION, PyEval_GetFrame(), offset, None)
     if error is not None or listener.polls_at(mapped, offset):
         return answer(error, None)
-    if mapped.waiters:
+    if mapped.waiters or keeps_all():
         return answer(None, None)
     if instruction.credit > 0:
         instruction.credit -= 1
@@ -376,6 +400,10 @@ cdef PyObject *on_start(PyObject *_, PyObject **arguments, Py_ssize_t count) noe
     return answer_globally(tell(STARTED, PyEval_GetFrame(), 0, None))
 
 
+cdef PyObject *on_line(PyObject *_, PyObject **arguments, Py_ssize_t count) noexcept:
+    return answer_globally(tell(FOUND_RUNNING, PyEval_GetFrame(), 0, None))
+
+
 cdef PyObject *on_raise(PyObject *_, PyObject **arguments, Py_ssize_t count) noexcept:
     return answer_globally(tell(RAISED, PyEval_GetFrame(), 0, <object>arguments[2]))
 
@@ -387,7 +415,7 @@ cdef PyObject *on_unwind(PyObject *_, PyObject **arguments, Py_ssize_t count) no
 cdef PyObject *on_exit(PyObject *_, PyObject **arguments, Py_ssize_t count) noexcept:
     cdef CodeMap mapped = code_map(<object>arguments[0])
     error = tell(RETURNED, PyEval_GetFrame(), 0, <object>arguments[2])
-    if not mapped.waiters and not fp_is_finalizing():
+    if not (mapped.waiters or fp_is_finalizing() or keeps_exits()):
         mapped.credit -= 1
         if mapped.credit < 0:
             mapped.events &= ~EXITS

@@ -91,7 +91,8 @@ class _Numpy(Integration):
 
     def excuse(self, suspect: Suspect, frame: FrameType) -> str | None:
         key = _ERRSTATE_KEYS.get(suspect.kind)
-        if not key or not issubclass(suspect.born_in or object, np.ndarray | np.generic):
+        unseen = object if bytecode.FRAMES_READABLE else np.ndarray
+        if not key or not issubclass(suspect.born_in or unseen, np.ndarray | np.generic):
             return None
         if np.geterr()[key] != "ignore":  # type: ignore[literal-required]
             return None

@@ -82,7 +82,9 @@ def _explained_by_inputs(suspect: Suspect, operation: Operation, result: Array) 
     event = suspect.event
     if operation.role == Role.OPERATOR and not result.shape and event.cause == Cause.ARITHMETIC:
         return None
-    if event.cause == Cause.FLAG and operation.step.births != steps.births_so_far():
+    # The count is that of all threads, and plain arithmetic calls nothing back.
+    may_call_back = event.cause == Cause.FLAG and not operation.is_elementwise
+    if may_call_back and operation.step.births != steps.births_so_far():
         return PASSED_ON  # A callback has made it.
     if operation.is_elementwise and _is_new_element(operation, result, suspect.bits):
         return None
@@ -119,10 +121,12 @@ def _is_new_element(operation: Operation, result: Array, bits: int) -> bool:
 def _look_beyond_result(suspect: Suspect, operation: Operation, result: Search) -> str | None:
     """The result is clean, or has no numbers. The call may have written into an argument."""
     is_users = usercode.in_users_library(suspect.event)
+    if operation.is_elementwise and not operation.has_result:
+        suspect.confirmed = False  # The flag is all that there is to go by.
+        return None
     if operation.role not in (Role.CALL, Role.STORE) and not is_users:
-        # Without the result, the flag of an operator is all that there is to go by.
         suspect.confirmed = operation.has_result
-        return None if operation.is_elementwise and not operation.has_result else FINITE
+        return FINITE
     only_reads = any(each.only_reads(operation.callee) for each in integrations.active)
     if only_reads or (result.saw_floats and not may_write(operation, suspect)):
         return FINITE

@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 from fptrap import integrations, scope
 from fptrap._arrays import INF, NAN
 from fptrap.cpython import expressions
-from fptrap.cpython.bytecode import Role, code_map
+from fptrap.cpython.bytecode import FRAMES_READABLE, FREE_THREADED, Role, code_map
 from fptrap.judge import confirm, verdict
 from fptrap.judge.operation import Operation
 from fptrap.judge.suspect import LibraryCall, Suspect
@@ -135,7 +135,9 @@ def arrived(suspect: Suspect, operation: Operation) -> None:
     """The library call, or the selector, that a suspect was waiting for is over."""
     step = operation.step
     if step.until == Until.DONE:
-        if operation.has_result and not Search([operation.result], suspect.bits).bad:
+        is_clean = operation.has_result and not Search([operation.result], suspect.bits).bad
+        # Where results cannot be read, a selector is taken to do its job.
+        if is_clean or not FRAMES_READABLE:
             verdict.contain(suspect, f"{operation.name}() selected it away")
         else:
             reach_user(suspect, step)
@@ -185,7 +187,7 @@ def _convict(suspect: Suspect, step: Step) -> None:
 def _hand_over(suspect: Suspect, step: Step) -> None:
     """An executor ran a library function. Its result counts as the opening thread's own."""
     ledger, _ = scope.ledger_for(suspect.kind)
-    frame = sys._current_frames().get(ledger.opener) if ledger else None
+    frame = sys._current_frames().get(ledger.opener) if ledger and not FREE_THREADED else None
     while frame and steps.origin(frame) < Origin.LIBRARY:
         frame = frame.f_back
     if frame:

@@ -6,6 +6,7 @@ import functools
 from typing import NamedTuple
 
 from fptrap import _fenv
+from fptrap.cpython.bytecode import FRAMES_READABLE, FREE_THREADED
 from fptrap.errors import BackendError
 from fptrap.sensors import steps
 
@@ -22,6 +23,8 @@ def why_no_traps() -> str | None:
     """Install the signal handler. Returns None if a trap then arrives, and else the reason."""
     if reason := _fenv.unsupported():
         return reason
+    if FREE_THREADED:
+        return "hardware traps need a Python with the GIL"
     # A debugger would take the SIGTRAP of a single step for itself.
     try:
         with open("/proc/self/status", "rb") as status:
@@ -49,8 +52,12 @@ def choose(wanted: str) -> Backend:
         raise BackendError(f"the trap backend does not work here: {reason}")
     if wanted != "flags" and not reason:
         return Backend("trap")
+    notes = []
     if not flags_work():
-        note = "Neither traps nor flags work here, so results in user code were checked by value."
         steps.set_blind()
-        return Backend("flags", True, note)
-    return Backend("flags", note=f"Flags were polled: {reason}." if wanted == "auto" else None)
+        notes += ["Neither traps nor flags work here, so user code was checked by value."]
+    elif wanted == "auto":
+        notes += [f"Flags were polled: {reason}."]
+    if not FRAMES_READABLE:
+        notes += ["This Python is newer than fptrap, so BLAS and OpenMP workers were not watched."]
+    return Backend("flags", not flags_work(), " ".join(notes) or None)

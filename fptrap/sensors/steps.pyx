@@ -26,6 +26,7 @@ from ..cpython.bytecode cimport (
 )
 from ..cpython.frames cimport (
     FP_FRAMES_READABLE,
+    FP_FREE_THREADED,
     PyCodeObject,
     PyEval_GetFrame,
     PyFrame_GetLasti,

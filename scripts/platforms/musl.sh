@@ -10,14 +10,20 @@ cat >bin/cc <<'END'
 #!/bin/sh
 [ "$1" = --print-multiarch ] || exec musl-gcc "$@"
 END
-chmod +x bin/cc
+# It would also ask this for the folder of the system's headers.
+printf '#!/bin/sh\necho x86_64-linux-musl\n' >bin/dpkg-architecture
+chmod +x bin/*
+export PATH=$WORK/bin:$PATH
 PREFIX=$WORK/prefix
 
 build() { # source package, configure options
-    private_apt source --download-only "$1"
-    mkdir -p "$1"
-    tar -xf "$1"_*.orig.tar.[bgx]z?(2) -C "$1" --strip-components 1
-    (cd "$1" && ./configure --prefix "$PREFIX" "${@:2}" && make && make install) >"$1.log" 2>&1
+    if [ ! -e "$1/configured" ]; then
+        private_apt source --download-only "$1"
+        mkdir -p "$1"
+        tar -xf "$1"_*.orig.tar.[bgx]z?(2) -C "$1" --strip-components 1
+        (cd "$1" && ./configure --prefix "$PREFIX" "${@:2}" && touch configured) >"$1.log"
+    fi
+    (cd "$1" && make && make install) >>"$1.log" 2>&1
 }
 
 if [ ! -e ready ]; then
@@ -37,4 +43,4 @@ if [ ! -e ready ]; then
 fi
 
 build_copy "$PREFIX/bin/python3"
-PATH=$WORK/bin:$PATH check "$PREFIX/bin/python3" "$@"
+check "$PREFIX/bin/python3" "$@"

@@ -12,6 +12,7 @@ import pytest
 
 import fptrap
 from fptrap import FloatingPointFault
+from fptrap.cpython.bytecode import FREE_THREADED
 
 warnings.simplefilter("ignore", RuntimeWarning)
 BACKEND = sys.argv[-1]
@@ -194,7 +195,9 @@ def executor_running_a_ufunc():
 
     with block(on_fault="record") as watch, ThreadPoolExecutor(1) as pool:
         pool.submit(np.divide, ONES, ZEROS).result()
-    assert [fault.location.function for fault in watch.faults] == ["executor_running_a_ufunc"]
+    # Without a GIL the submitting thread's frames cannot be looked at.
+    expected = "run" if FREE_THREADED else "executor_running_a_ufunc"
+    assert [fault.location.function for fault in watch.faults] == [expected]
 
 
 def innermost_block_gets_the_fault():

@@ -11,12 +11,13 @@ cdef class Router(hooks.Listener):
         error = None
         if _fenv.needs_attention() or (polled_flags and follows_arithmetic(mapped, instruction)):
             error = sense(frame, 2 * instruction.previous if instruction.previous >= 0 else offset)
-        if mapped.waiters:
+        if mapped.waiters or FP_FREE_THREADED:  # Without a GIL the count may be off.
             for step in tuple(waiting.get(frame, ())):
                 failure = finish(step, offset)
                 error = failure if error is None else error
         # sys.monitoring sends no event that was switched on during the very same instruction.
-        if error is None and instruction.leaves and waiting and frame in waiting:
+        leaves = FP_FRAMES_READABLE and instruction.leaves
+        if error is None and leaves and waiting and frame in waiting:
             value = top_of_stack(frame, instruction)
             return self.left(frame, None if value is UNKNOWN else value, False)
         if error is not None or offset != 2 * instruction.first:
@@ -85,7 +86,7 @@ cdef class Router(hooks.Listener):
             remove(step)
             if step.until == EXIT and step.suspects:
                 failure = ask(judge.returned, (step, value, unwinding))
-            elif step.events or step.suspects:
+            elif step.events or step.suspects or (step.checked and not FP_FRAMES_READABLE):
                 failure = ask(judge.completed, (step, UNKNOWN if unwinding else value))
             else:
                 failure = None
@@ -118,6 +119,14 @@ cdef class Router(hooks.Listener):
         return not waiting and not muting_credit
 
 
+cdef bint shows_result(Instruction *instruction, Instruction *reached) noexcept:
+    """Without the stack: whether a variable or the frame's exit is about to get the result."""
+    if reached.depth <= instruction.base:
+        return False
+    # An operator's flag says enough, and raising at the exit would be too late for `except`.
+    return reached.assigns or (reached.leaves and instruction.role == CALL)
+
+
 cdef object finish(Step step, int offset):
     """Judge a step whose frame has come to the instruction at `offset`."""
     cdef Instruction *instruction = step.map.at(step.offset)
@@ -127,8 +136,8 @@ cdef object finish(Step step, int offset):
         return None
     if step.until == NEXT and reached == instruction and offset > 2 * reached.first:
         return None  # Only a prefix has run.
-    if not FP_FRAMES_READABLE and step.until == NEXT and reached.depth > instruction.base:
-        return None  # The result can only be read once a variable has it.
+    if not FP_FRAMES_READABLE and step.until == NEXT and shows_result(instruction, reached):
+        return None
     if step.until == EXIT or not remove(step):
         return None
     result = top_of_stack(step.frame, reached) if just_done and instruction.pushes else UNKNOWN
@@ -180,6 +189,7 @@ cdef object raise_as(Step step, int offset, error):
         _fenv.resume(saved)
     if table is not None:
         wait(step.frame, HANDLER).memo = step.map.memo.setdefault("table", code.co_exceptiontable)
-        fp_code_set_exception_table(<PyCodeObject *>code, table)
+        # Kept for good: without a GIL, another thread may be reading it when it is put away.
+        fp_code_set_exception_table(<PyCodeObject *>code, step.map.memo.setdefault(table, table))
     fp_frame_point_at(<PyFrameObject *>step.frame, step.offset)
     return error
