@@ -289,6 +289,21 @@ def test_merge_shows_which_rank_failed_first(run, tmp_path):
     assert (fault["process"]["rank"], fault["count"]) == (2, 6)
 
 
+def test_process_writes_one_report_for_all_its_watches(run, tmp_path):
+    script = """
+        import fptrap
+        again = fptrap.enabled(on_fault="record")(work)
+        again(), again()
+        fptrap.enable(on_fault="record")
+        work(3)
+        idle = mp.get_context("fork").Process()
+        idle.start(), idle.join()
+        """
+    run(script, FPTRAP_REPORT_DIR="reports")
+    [file] = (tmp_path / "reports").iterdir()
+    assert [fault["count"] for fault in json.loads(file.read_text())["faults"]] == [5]
+
+
 def test_torchrun_job_blames_the_rank_that_made_the_nan(tmp_path):
     pytest.importorskip("torch")
     (tmp_path / "train.py").write_text(

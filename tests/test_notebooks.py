@@ -100,6 +100,15 @@ def test_fault_as_a_value_is_displayed_richly(cell):
     assert output.value["text/plain"].startswith("fptrap: Inf born at In[")
 
 
+def test_fault_in_a_child_of_the_kernel_is_displayed(cell):
+    output = cell(
+        "%%fptrap --on-fault warn\nimport subprocess, sys\n"
+        "subprocess.run([sys.executable, '-c', 'x = 1e308; x * 10'])"
+    )
+    [display] = output.displays
+    assert "x = 1e308; x * 10" in display["text/plain"]
+
+
 def test_wrong_option_runs_nothing(cell):
     output = cell("%%fptrap --trap nan\nprint('ran')")
     assert output.status == "error"

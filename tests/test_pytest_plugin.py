@@ -141,7 +141,9 @@ FAILURES = [
 ]
 
 
-@pytest.mark.parametrize("options", [[], ["-n2"], ["--fptrap-on-fault=raise"]], ids=str)
+@pytest.mark.parametrize(
+    "options", [[], ["-n2"], ["--fptrap-on-fault=raise"], ["--fptrap-backend=flags"]], ids=str
+)
 def test_exactly_the_tests_with_an_unexpected_fault_fail(project, options):
     project.write("test_suite.py", SUITE)
     result = project.run("--fptrap", "--fptrap-json=r.json", *options)
@@ -230,8 +232,9 @@ def test_worker_that_does_not_report_fails_the_run(project):
     assert "gw0, which sent no report" in result.summary
 
 
-def test_pdb_opens_in_the_faulting_frame(project):
-    project.write("test_a.py", "def test_a(): grow(1.5e308)")
+@pytest.mark.parametrize("wrapper", ["if True", "with contextlib.suppress(Exception)"])
+def test_pdb_opens_in_the_faulting_frame(project, wrapper):
+    project.write("test_a.py", f"import contextlib\ndef test_a():\n    {wrapper}: grow(1.5e308)")
     result = project.run("--fptrap", "--pdb")
     assert "maths.py(2)grow()" in result.stdout
     assert "(Pdb) 1.5e+308" in result.stdout

@@ -55,7 +55,7 @@ def follow(watch: Watch) -> Callable[[], None]:
         from fptrap.children import folder
 
         folder.attach(watch)
-        folder.save(watch)
+        folder.save(watch, even_if_clean=True)
     with _lock:
         _deliver()
         older = set() if _open else _note_older_workers(watch)
@@ -71,6 +71,10 @@ def _unfollow(watch: Watch, older: set[object]) -> None:
         if _inbox and not _open:
             _workers.update(_pool_workers() - older)
             _note_survivors(watch)
+    _save(watch)
+
+
+def _save(watch: Watch) -> None:
     if watch.settings.report_dir:
         from fptrap.children import folder
 
@@ -195,7 +199,7 @@ def _after_fork() -> None:
 
 
 def close() -> None:
-    """Take the last news, and remove the channel."""
+    """At exit: take the last news, remove the channel, and save this process's report."""
     global _inbox
     with _lock:
         if inbox := _inbox:
@@ -206,6 +210,8 @@ def close() -> None:
                 inbox.remove()
             if _open:
                 _note_survivors(_open[-1])
+        for watch in _open:
+            _save(watch)
 
 
 @functools.cache

@@ -109,10 +109,6 @@ def _say_goodbye() -> None:
         if report.contained or report.unwatched or report.notes:
             with contextlib.suppress(OSError):
                 _outbox(setup).send(report)
-        if watch.settings.report_dir:
-            from fptrap.children import folder
-
-            folder.save(watch)
 
 
 @functools.cache

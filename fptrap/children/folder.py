@@ -49,7 +49,9 @@ class _Journal:
         if new and outputs.worth_rewriting(len(self._first)):
             self.write(watch)
 
-    def write(self, watch: Watch) -> None:
+    def write(self, watch: Watch, even_if_clean: bool = False) -> None:
+        if not (self._first or self._written or even_if_clean):  # a short-lived forked worker
+            return
         counts = {site: self.carried[site] + fault.count for site, fault in self._latest.items()}
         self._rest = merge([self._rest, Report("", unwatched=watch.unwatched, notes=watch.notes)])
         faults = [replace(self._first[site], count=n) for site, n in counts.items() if n > 0]
@@ -82,9 +84,9 @@ def attach(watch: Watch) -> None:
         watch.listeners.append(functools.partial(journal.add, watch))
 
 
-def save(watch: Watch) -> None:
+def save(watch: Watch, even_if_clean: bool = False) -> None:
     """Bring this process's report up to date."""
-    _journal_of(watch).write(watch)
+    _journal_of(watch).write(watch, even_if_clean)
 
 
 def discount(watch: Watch, fault: Fault) -> None:
