@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from _thread import RLock, get_ident
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import IO, Any, cast
 
 from fptrap import _fenv, children, integrations, scope
@@ -31,7 +31,6 @@ class Watch(Ledger, Switch):
     ) -> None:
         super().__init__(settings, user_files, fallback)
         self._is_on = False
-        self._unfollow: Callable[[], None] | None = None
 
     def start(self) -> None:
         self.__enter__()
@@ -50,7 +49,7 @@ class Watch(Ledger, Switch):
     def _open(self) -> None:
         steps.connect(court)
         backend = backends.choose(self.settings.backend)
-        self._unfollow = self._unfollow or children.follow(self)
+        children.follow(self)
         self.backend, self.opener = backend.name, get_ident()
         self.by_value = self.settings.thorough or backend.by_value
         if backend.note:
@@ -72,9 +71,7 @@ class Watch(Ledger, Switch):
             usercode.configure(scope.opened)
         else:
             integrations.stop()
-        unfollow, self._unfollow = self._unfollow, None
-        if unfollow:
-            unfollow()
+        children.unfollow(self)
 
     def _raise_owed(self, error: BaseException | None) -> None:
         owed, self.deliveries = self.deliveries, []

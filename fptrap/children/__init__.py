@@ -19,7 +19,6 @@ import os
 import sys
 import weakref
 from _thread import RLock
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fptrap.children import launch
@@ -40,12 +39,16 @@ _programs: dict[int, str] = {}
 #: multiprocessing's workers and servers that were started under a watch.
 _workers: weakref.WeakSet[object] = weakref.WeakSet()
 _servers: set[int] = set()
+#: Workers that were not.
+_older: weakref.WeakSet[object] = weakref.WeakSet()
 #: The setup file for the child of a fork that is under way.
 _forking: str | None = None
 
 
-def follow(watch: Watch) -> Callable[[], None]:
-    """Watch the children that are started from now on, until the returned function is called."""
+def follow(watch: Watch) -> None:
+    """Watch the children that are started from now on. Like `unfollow`, it may be repeated."""
+    if watch in _open:
+        return
     if sys.platform == "win32":
         watch.add_unwatched("child processes, on Windows")
     else:
@@ -58,18 +61,20 @@ def follow(watch: Watch) -> Callable[[], None]:
         folder.save(watch, even_if_clean=True)
     with _lock:
         _deliver()
-        older = set() if _open else _note_older_workers(watch)
+        if not _open:
+            _note_older_workers(watch)
         _open.append(watch)
         _announce()
-    return functools.partial(_unfollow, watch, older)
 
 
-def _unfollow(watch: Watch, older: set[object]) -> None:
+def unfollow(watch: Watch) -> None:
+    """The watch has ended, and has collected its children's faults."""
     with _lock:
-        _open.remove(watch)
+        if watch in _open:
+            _open.remove(watch)
         _announce()
         if _inbox and not _open:
-            _workers.update(_pool_workers() - older)
+            _workers.update(_pool_workers().difference(_older))
             _note_survivors(watch)
     _save(watch)
 
@@ -221,18 +226,19 @@ def _install() -> None:
     atexit.register(close)
 
 
-def _pool_workers() -> set[object]:
+def _pool_workers() -> set[Any]:
     return set(getattr(sys.modules.get("multiprocessing.process"), "_children", ()))
 
 
-def _note_older_workers(watch: Watch) -> set[object]:
-    older: set[Any] = {worker for worker in _pool_workers() if worker not in _workers}
+def _note_older_workers(watch: Watch) -> None:
+    older = [worker for worker in _pool_workers() if worker not in _workers]
+    if older:
+        _older.update(older)
     if any(worker._popen and worker._popen.returncode is None for worker in older):
         watch.add_unwatched("worker processes that were started before the watch")
     server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
     if server and server._forkserver_pid and server._forkserver_pid not in _servers:
         watch.add_unwatched("workers of a fork server that was started before the watch")
-    return older
 
 
 def _note_survivors(watch: Watch) -> None:
