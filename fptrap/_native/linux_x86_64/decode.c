@@ -42,15 +42,17 @@ static int read_prefixes(const uint8_t **cursor, struct fp_x86 *instruction, int
     struct fp_operation *operation = instruction->operation;
     const uint8_t *at = *cursor;
     int vector_bytes = 16;
+    int rex = 0, narrow = 0;
     for (;; at++) {
         if (*at == 0xf2 || *at == 0xf3)
             operation->prefix = *at == 0xf2 ? PREFIX_F2 : PREFIX_F3;
         else if (*at == 0x66)
-            operation->prefix = operation->prefix ? operation->prefix : PREFIX_66;
+            narrow = 1;
         else if (*at == 0x64 || *at == 0x65 || *at == 0x67)
             *flat = 0;
-        else if (*at != 0x2e && *at != 0x3e && *at != 0x26 && *at != 0x36)
+        else if (*at != 0x2e && *at != 0x3e && *at != 0x26 && *at != 0x36 && *at >> 4 != 4)
             break;
+        rex = *at >> 4 == 4 ? *at : 0; /* It counts only as the last prefix. */
     }
     if (*at == 0xc5 || *at == 0xc4 || *at == 0x62) {
         int short_form = *at == 0xc5, evex = *at == 0x62, last = at[short_form ? 1 : 2];
@@ -68,8 +70,9 @@ static int read_prefixes(const uint8_t **cursor, struct fp_x86 *instruction, int
         }
         at += evex ? 4 : short_form ? 2 : 3;
     } else {
-        if (*at >> 4 == 4)
-            instruction->rex = *at++;
+        instruction->rex = rex;
+        if (narrow && (*at != 0x0f || !operation->prefix))
+            operation->prefix = PREFIX_66;
         if (*at == 0x0f) {
             operation->map = at[1] == 0x38 ? 2 : at[1] == 0x3a ? 3 : 1;
             at += operation->map == 1 ? 1 : 2;
@@ -143,6 +146,8 @@ enum fp_cause fp_cause_of(const struct fp_operation *operation)
         return FP_COMPARISON;
     case 0x2c: case 0x2d: case 0x5b: case 0xe6: case 0x78: case 0x79: case 0x7a: case 0x7b:
         return FP_CONVERSION;
+    case 0x7c: case 0x7d:
+        return operation->map == 5 ? FP_CONVERSION : FP_ARITHMETIC;
     default:
         return FP_ARITHMETIC;
     }

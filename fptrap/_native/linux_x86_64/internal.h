@@ -102,6 +102,7 @@ int fp_in_interpreter(uintptr_t address);
 int fp_in_standard_library(uintptr_t address);
 /* Returns whether there were any. Best called without the GIL: it waits for the loader's locks. */
 int fp_redirect_new_libraries(void);
+int fp_dlclose(void *handle);
 void fp_libraries_before_fork(void);
 void fp_libraries_after_fork(int in_child);
 

@@ -218,6 +218,15 @@ int fp_redirect_new_libraries(void)
     return changed;
 }
 
+/* The loader unmaps with that lock held, which is long enough for a fork to meet it. */
+int fp_dlclose(void *handle)
+{
+    pthread_rwlock_rdlock(&no_fork);
+    int failed = dlclose(handle);
+    pthread_rwlock_unlock(&no_fork);
+    return failed;
+}
+
 void fp_libraries_before_fork(void)
 {
     /* Not for ever: the reader may wait for the loader, and that for the GIL that we hold. */

@@ -206,6 +206,7 @@ const struct fp_redirect fp_redirects[] = {
     {"fesetenv", our_fesetenv, FP_EVERYWHERE},
     {"dlopen", our_dlopen, FP_EVERYWHERE},
     {"dlsym", our_dlsym, FP_EVERYWHERE},
+    {"dlclose", fp_dlclose, FP_EVERYWHERE},
     {"dlerror", our_dlerror, FP_EVERYWHERE},
     {"PyEval_SaveThread", our_save_thread, FP_IN_EXTENSIONS},
     {"PyEval_RestoreThread", our_restore_thread, FP_IN_EXTENSIONS},
