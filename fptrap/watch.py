@@ -7,7 +7,7 @@ from _thread import RLock, get_ident
 from collections.abc import Iterable
 from typing import IO, Any, cast
 
-from fptrap import _fenv, children, integrations, scope
+from fptrap import _fenv, children, forks, integrations, scope
 from fptrap.atomic import Block, Paused, Switch
 from fptrap.blocks import Function, decorate
 from fptrap.fault import Fault, Report
@@ -212,6 +212,7 @@ def current() -> Watch | None:
 def _forget_parent() -> None:
     global _lock
     _lock = RLock()
+    forks.abandon_imports()
     for ledger in scope.opened:
         ledger.fault_sites, ledger.contained_sites, ledger.deliveries = {}, {}, []
         ledger.shown, ledger.opener = [], get_ident()
