@@ -24,7 +24,7 @@ cdef extern from "Python.h":
 
 #: How many containers and objects one search opens, and how deep it goes.
 MOST_OBJECTS = 100_000
-MOST_DEPTH = 10
+MOST_DEPTH = 32
 
 cdef enum Treatment:
     SKIP, NUMBER, VIEW, LIST, CONTAINER, METHOD, OBJECT
@@ -42,7 +42,7 @@ cdef list closed = [
     weakref.ref, str, bytes, int, type(None), BaseException,
 ]
 
-#: Whether a search has stopped at MOST_OBJECTS since this was last reset.
+#: Whether a search has stopped at one of these since this was last reset.
 cut_short = False
 
 
@@ -162,7 +162,8 @@ cdef class Search:
                     deeper.append(inside(value, treatment, place))
             level = deeper
             if not level:
-                break
+                return
+        cut_short = True
 
     cdef int visit(self, value, int place, int wanted, Floats floats, dict known) except -1:
         """Look at one value. Returns how to open it."""

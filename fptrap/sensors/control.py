@@ -48,7 +48,8 @@ def gaps(ledger: Ledger) -> None:
         ledger.add_unwatched("some traps, when more came at once than could be kept")
     if values.cut_short:
         values.cut_short = False
-        ledger.add_note(f"A search for a bad value stopped after {values.MOST_OBJECTS:,} objects.")
+        caps = f"{values.MOST_OBJECTS:,} objects or {values.MOST_DEPTH} levels"
+        ledger.add_note(f"A search for a bad value stopped after {caps}.")
 
 
 def check_armed(ledger: Ledger) -> None:

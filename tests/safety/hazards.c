@@ -48,7 +48,6 @@ void invert_in_parallel(double *x, int n)
 double raise_overflow_d(void) { feraiseexcept(FE_OVERFLOW); return HUGE_VAL; }
 double overflow_after_stale_flags_d(void) { return (zero + 1e308) * 10; }
 void reset_environment(void) { fesetenv(FE_DFL_ENV); }
-int round_upward(int wanted) { return fesetround(wanted ? FE_UPWARD : FE_TONEAREST); }
 
 /* The caller keeps the GIL, and waits for the lock. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -83,6 +82,12 @@ static int run_thread(void *(*function)(void *))
 }
 
 double in_new_thread_d(void) { sink = 0; run_thread(divide); return sink; }
+
+void in_new_threads(int count)
+{
+    while (count--)
+        run_thread(divide);
+}
 
 double in_thread_born_blocking_d(void)
 {
