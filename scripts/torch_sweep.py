@@ -12,7 +12,6 @@ so run this with each ATEN_CPU_CAPABILITY (default, avx2, avx512) after an upgra
 import argparse
 import fnmatch
 import json
-import sys
 import warnings
 from collections import Counter
 from dataclasses import dataclass, field
@@ -202,7 +201,7 @@ def main():
     )
     parser.add_argument("ops", nargs="*", default=["*"], help="OpInfo names, such as 'linalg.*'")
     parser.add_argument("--dtype", action="append", choices=DTYPES, help="default: all")
-    parser.add_argument("--samples", type=int, default=4, help="most samples per op and dtype")
+    parser.add_argument("--samples", type=int, default=2, help="most samples per op and dtype")
     parser.add_argument("--json", action="store_true", help="print the counts as JSON")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -211,7 +210,7 @@ def main():
     tally = sweep(options.ops, options.dtype or DTYPES, options.samples)
     if options.json:
         counts = {"missed": dict(tally.missed), "false_alarms": dict(tally.false_alarms)}
-        json.dump(vars(tally) | counts, sys.stdout)
+        print(json.dumps(vars(tally) | counts))
     else:
         show(tally)
 

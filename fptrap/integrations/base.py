@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from types import FrameType
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -24,8 +24,8 @@ class Integration:
     def settle(self) -> None:
         """A watch is closing, or its results are being read."""
 
-    def is_generated(self, file: str) -> bool:
-        """Whether the library wrote this source file, which would otherwise be user code."""
+    def is_generated(self, code: CodeType) -> bool:
+        """Whether the library wrote this code, which would otherwise be the user's."""
         return False
 
     def is_elementwise(self, callee: object) -> bool:

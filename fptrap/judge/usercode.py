@@ -73,7 +73,7 @@ def classify(frame: FrameType) -> int:
     file = frame.f_code.co_filename
     if file.startswith("<frozen "):
         return Origin.STANDARD
-    if any(integration.is_generated(file) for integration in integrations.active):
+    if any(integration.is_generated(frame.f_code) for integration in integrations.active):
         return Origin.LIBRARY
     if file.startswith("<"):
         # Compiled from a string: it is the module's that it runs in, or else its caller's.

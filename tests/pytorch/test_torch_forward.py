@@ -249,6 +249,19 @@ def test_every_op_is_trapped_or_guarded():
     pytest.importorskip("expecttest")
     script = f"{REPOSITORY}scripts/torch_sweep.py"
     done = run_python(script, "--json", "--samples", "1", "--dtype", "float32", timeout=300)
-    tally = json.loads(done.stdout.splitlines()[-1])
+    tally = json.loads(done.stdout[done.stdout.index("{") :].splitlines()[0])
     assert tally["births"] > 1000
     assert (tally["missed"], tally["false_alarms"]) == ({}, {})
+
+
+def test_arithmetic_on_uninitialised_memory_is_no_fault(watching):
+    # In this mode torch fills new memory with the largest number, where it would leave garbage.
+    torch.use_deterministic_algorithms(True)
+    try:
+        with watching() as watch:
+            torch.empty((2, 2), dtype=torch.int32).half()
+            torch.empty(2, dtype=torch.int64) * 1e30
+            torch.empty(2).fill_(1e30).half()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert sites(watch) == [("overflow", "torch.empty(2).fill_(1e30).half()")]

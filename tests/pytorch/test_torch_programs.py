@@ -29,7 +29,7 @@ def test_torch_may_be_imported_inside_the_block_and_is_left_as_it_was(tmp_path):
                 torch._C.is_anomaly_enabled(),
                 sorted(vars(_SingleLevelFunction)),
                 [
-                    function.__code__.co_filename if hasattr(function, "__code__") else repr(function)
+                    repr(getattr(function, "__code__", function))
                     for function in (
                         torch.set_anomaly_enabled,
                         torch.fx.traceback.format_stack,
@@ -108,7 +108,7 @@ def test_compiled_code_is_watched_and_not_compiled_again(tmp_path):
         print(before == repr([counters[name] for name in ("frames", "graph_break", "stats")]))
     """
     *found, same = output_of(tmp_path, source, timeout=400)
-    assert set(found) <= {"[('invalid', 30)] []", "[('invalid', 5)] []", "[('invalid', 7)] []"}
+    assert found == ["[('invalid', 30)] []"] * 3
     assert same == "True"
 
 
@@ -122,9 +122,10 @@ def test_compiling_inside_the_block_is_silent_and_breaks_no_graph(tmp_path):
             for value in (1.0, 0.0):
                 y = distance(torch.full((2,), value, requires_grad=True))
                 y.backward()
-        print([(fault.location.line, fault.forward.line) for fault in watch.faults], watch.unwatched)
+        [fault] = watch.faults
+        print(fault.location.line, fault.forward.line, watch.unwatched)
     """
-    assert output_of(tmp_path, source) in (["[(9, 8)] []"], ["[(9, 4)] []"])
+    assert output_of(tmp_path, source) == ["9 8 []"]
 
 
 def test_data_loader_workers_survive_and_report(tmp_path):

@@ -63,7 +63,7 @@ def test_an_optimizer_fault_names_the_parameter_and_the_step(watching, options):
         optimizer.step()
     [fault] = watch.faults
     assert fault.location.source.strip() == "optimizer.step()"
-    assert (fault.details["parameter"], fault.details["step"]) == ("table.weight", "1 of Adam")
+    assert (fault.details["parameter"], fault.details["step"]) == ("table.weight", "1 (Adam)")
 
 
 def test_adam_in_half_is_explained_and_stops_a_librarys_loop(watching, library):

@@ -10,11 +10,12 @@ private     all use of torch's private API
 
 from __future__ import annotations
 
-from types import BuiltinFunctionType, FrameType, MethodDescriptorType
+import re
+from types import BuiltinFunctionType, CodeType, FrameType, MethodDescriptorType
 
 import torch
 
-from fptrap import judge, kinds, symbols, values
+from fptrap import judge, kinds, stacks, symbols, values
 from fptrap.cpython.bytecode import variable
 from fptrap.fault import Fault
 from fptrap.hints import hint_for
@@ -33,10 +34,18 @@ from fptrap.integrations.torch import (
 )
 from fptrap.integrations.torch._hot import trace, view
 from fptrap.integrations.torch.marks import marks
+from fptrap.integrations.torch.patches import shielded
 from fptrap.integrations.torch.scaling import scaling
 from fptrap.judge import Suspect
 from fptrap.settings import Settings
 
+#: `torch.empty(...)`, and perhaps one method or operator on it. In-place methods are left out,
+#: since they are how such a tensor is filled.
+_ON_GARBAGE = re.compile(
+    r"""(torch\.empty|\w+\.new_empty)\w* \( (\([^()]*\)|[^()])* \)
+        ( \.\w*[^\W_]\([^()]*\) | \s*[-+*/]+\s*[\w.]+ )?""",
+    re.VERBOSE,
+)
 _OPS = {"divide": "div", "multiply": "mul", "subtract": "sub", "power": "pow", "half": "to"}
 
 
@@ -57,8 +66,7 @@ class _Torch(Integration):
         self._patches = [*scaling.patches]
         self._patches += [backward.patch] if private.has(private.BACKWARD) else []
         self._patches += optimizers.patches if private.has(private.STEPS) else []
-        accelerator = torch.accelerator.current_accelerator()
-        self._accelerator = accelerator and accelerator.type
+        self._accelerator = private.accelerator_type()
         self._device_in_use = self._open = False
         if self._accelerator and private.has(private.GUARDS):
             private.when_in_use(self._accelerator, self._watch_device)
@@ -80,6 +88,7 @@ class _Torch(Integration):
             patch.apply()
         when_imported(private.COMPILED_GRAPH[0], compiled.start)
 
+    @shielded
     def _watch_device(self) -> None:
         self._device_in_use = True
         if self._open and self._accelerator:
@@ -92,6 +101,8 @@ class _Torch(Integration):
         marks.stop()
         forward.stop()
         compiled.stop()
+        optimizers.stop()
+        scaling.begin_step()
         for patch in self._patches:
             patch.undo()
 
@@ -99,8 +110,8 @@ class _Torch(Integration):
         marks.flush(everything=True)
         scaling.summarise()
 
-    def is_generated(self, file: str) -> bool:
-        return compiled.is_generated(file)
+    def is_generated(self, code: CodeType) -> bool:
+        return private.is_generated(code)
 
     def is_elementwise(self, callee: object) -> bool:
         return bool(ops.is_elementwise(_native_name(callee).removeprefix("_foreach_").rstrip("_")))
@@ -109,6 +120,9 @@ class _Torch(Integration):
         return _native_name(callee)[-1:] not in ("", "_")
 
     def excuse(self, suspect: Suspect, frame: FrameType) -> str | None:
+        place = stacks.locate(*stacks.user_place(suspect.stack))
+        if place.source and place.span and _ON_GARBAGE.fullmatch(place.source[slice(*place.span)]):
+            return "its input is uninitialised memory"
         return scaling.excuse(suspect)
 
     def describe(self, suspect: Suspect, frame: FrameType) -> None:

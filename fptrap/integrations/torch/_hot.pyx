@@ -1,19 +1,24 @@
 """What runs for every guarded op and every autograd node. It uses torch through Python alone."""
 
-import weakref
-
 import torch
 
+from cpython.object cimport PyObject_Call
 from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.ref cimport Py_DECREF
+from cpython.weakref cimport PyWeakref_NewRef
 
 from ... cimport _fenv
 from ..._arrays cimport INF, NAN, Array
-from ...cpython.frames cimport PyEval_GetFrame, PyFrame_GetCode, PyFrameObject
+from ...cpython.bytecode cimport CodeMap, frame_map
+from ...cpython.frames cimport PyEval_GetFrame, PyFrame_GetCode, PyFrame_GetLasti, PyFrameObject
 
 from ...cpython.bytecode import variable
-from ...sensors.steps import capture, has_events
+from ...sensors.steps import Origin, capture, has_events, origin
 from . import private
+
+
+cdef extern from "Python.h":
+    PyFrameObject *PyFrame_GetBack(PyFrameObject *frame)
 
 
 #: The name and the size of each dtype that can be scanned.
@@ -25,7 +30,9 @@ DTYPES = {
 cdef object Tensor = torch.Tensor, Parameter = torch.nn.Parameter
 cdef object HALF = torch.float16, BRAIN = torch.bfloat16
 cdef object in_function_mode = private.in_function_mode, MODULE_CALL = private.MODULE_CALL
+cdef int USER = Origin.USER
 cdef object array_at = Array.at
+cdef dict SCANNERS = {dtype: Array.at(None, 0, DTYPES[dtype][0], (), ()) for dtype in DTYPES}
 
 
 cdef Array view_plain(tensor, owner):
@@ -59,17 +66,40 @@ cpdef Array view(tensor):
         _fenv.resume(saved)
 
 
-cpdef int holds(value) except -1:
-    """NAN and INF, as far as a tensor on the host, or a list or tuple of such, has them."""
+cdef bint is_surely_clean(tensor) except -1:
+    """The common case, without making a view: a plain, dense tensor of finite numbers."""
+    cdef Array scanner = SCANNERS.get(tensor.dtype)
+    if scanner is None:
+        return True
+    try:
+        if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.storage_offset():
+            return False
+        start = <const char *><size_t>tensor.data_ptr()
+    except RuntimeError:
+        return False
+    cdef Py_ssize_t size = scanner.part_size * (1 + scanner.is_complex)
+    return start != NULL and not scanner.may_be_bad(start, tensor.numel(), size)
+
+
+cdef int holds_any(value, bint in_mode) except -1:
     cdef int bits = 0
     cdef Array array
-    if isinstance(value, (list, tuple)):
+    if value is None:
+        return 0
+    if (type(value) is Tensor or type(value) is Parameter) and not in_mode:
+        if is_surely_clean(value):
+            return 0
+    elif isinstance(value, (list, tuple)):
         for each in value:
-            bits |= holds(each)
-    elif isinstance(value, Tensor):
-        array = view(value)
-        bits = 0 if array is None else array.holds(NAN | INF)
-    return bits
+            bits |= holds_any(each, in_mode)
+        return bits
+    array = view(value) if isinstance(value, Tensor) else None
+    return 0 if array is None else array.holds(NAN | INF)
+
+
+cpdef int holds(value) except -1:
+    """NAN and INF, as far as a tensor on the host, or a list or tuple of such, has them."""
+    return holds_any(value, in_function_mode())
 
 
 cdef bint is_narrow(result) except -1:
@@ -86,7 +116,7 @@ cdef class Switch:
     cdef public bint on
     cdef public Py_ssize_t idle_calls_left
     cdef public object expire
-    #: The thread that switched them on, and whether any other has run one.
+    #: The thread that switched them on, and whether another Python thread has run one.
     cdef public unsigned long thread
     cdef public bint shared
 
@@ -113,10 +143,12 @@ cdef class Guard:
         cdef Py_ssize_t position
         cdef tuple given = call
         for position in self.tensors:
-            if position + 1 < len(call) and isinstance(call[position + 1], (float, int, complex)):
+            if position + 1 >= len(call) or type(call[position + 1]) is Tensor:
+                continue
+            if isinstance(call[position + 1], (float, int, complex)):
                 number = private.wrap_number(call[position + 1])
                 call = (*call[:position + 1], number, *call[position + 2:])
-        if <unsigned long>PyThread_get_thread_ident() != self.switch.thread:
+        if <unsigned long>PyThread_get_thread_ident() != self.switch.thread and PyEval_GetFrame():
             self.switch.shared = True
         if not self.switch.on:
             self.switch.idle_calls_left -= 1
@@ -124,7 +156,10 @@ cdef class Guard:
                 self.switch.expire()
         elif not _fenv.is_paused():
             return self.watch(call, given, kwargs)
-        return self.kernel(*call, **kwargs)
+        return self.run(call, kwargs)
+
+    cdef inline object run(self, tuple call, dict kwargs):
+        return PyObject_Call(self.kernel, call, kwargs)
 
     cdef object watch(self, tuple call, tuple given, dict kwargs):
         raise NotImplementedError
@@ -141,9 +176,9 @@ cdef class ValueGuard(Guard):
 
     cdef object watch(self, tuple call, tuple given, dict kwargs):
         if not PyEval_GetFrame():  # A worker thread, within an op that is watched by itself.
-            return self.kernel(*call, **kwargs)
+            return self.run(call, kwargs)
         before = self.ask("keep_inputs", (given[1:], kwargs)) if self.overwrites else None
-        result = self.kernel(*call, **kwargs)
+        result = self.run(call, kwargs)
         if self.only_when_narrow and not is_narrow(result) and not has_events():
             return result
         if holds(result):
@@ -159,7 +194,7 @@ cdef class MarkGuard(Guard):
         inputs = self.ask("before", (args, kwargs))
         saved = _fenv.pause()
         try:
-            result = self.kernel(*call, **kwargs)
+            result = self.run(call, kwargs)
         finally:
             _fenv.resume(saved)
         if inputs is not None:
@@ -177,31 +212,73 @@ cdef class Trace(list):
     cdef readonly object outer, inner
 
 
-cpdef Trace trace(frame=None):
+cdef Trace trace_from(frame, bint whole_stack):
     cdef Trace made = Trace.__new__(Trace)
-    made.stack = capture(frame)
-    if frame is None and PyEval_GetFrame():
-        frame = <object>PyEval_GetFrame()
+    cdef CodeMap mapped
+    cdef bint has_user = whole_stack
+    made.stack = capture(frame) if whole_stack else []
     outer = inner = None
     while frame is not None:
         code = <object>PyFrame_GetCode(<PyFrameObject *>frame)
         Py_DECREF(code)
         if code is MODULE_CALL:
             outer, inner = frame, frame if inner is None else inner
-        frame = frame.f_back
+        elif not has_user:
+            mapped = frame_map(frame)
+            has_user = (mapped.origin or origin(frame)) == USER
+            if has_user or not (made.stack or mapped.ours):
+                offset = 2 * mapped.at(PyFrame_GetLasti(<PyFrameObject *>frame)).head
+                made.stack.append((code, offset))
+        frame = caller_of(frame)
     if inner is not None:
-        made.inner = weakref.ref(variable(inner, "self"))
-        made.outer = weakref.ref(variable(outer, "self"))
+        made.inner = PyWeakref_NewRef(variable(inner, "self"), None)
+        made.outer = PyWeakref_NewRef(variable(outer, "self"), None)
     return made
 
 
+cdef inline object caller_of(frame):
+    cdef PyFrameObject *found = PyFrame_GetBack(<PyFrameObject *>frame)
+    if not found:
+        return None
+    caller = <object>found
+    Py_DECREF(caller)
+    return caller
+
+
+cdef inline object running_frame():
+    return <object>PyEval_GetFrame() if PyEval_GetFrame() else None
+
+
+def trace(frame=None):
+    return trace_from(frame or running_frame(), True)
+
+
+def short_trace():
+    """Of the stack, this has only the innermost place and the innermost in user code."""
+    return trace_from(running_frame(), False)
+
+
+cdef class NodeHook:
+    """Calls back after a node that has a bad output or an event, or else `always`."""
+
+    cdef public object callback
+    cdef public bint always
+
+    def __call__(self, outputs, incoming):
+        if self.callback is None:
+            return
+        cdef int bits = holds(outputs)
+        if bits or self.always or has_events():
+            self.callback(outputs, incoming, bits)
+
+
 def walk(list roots, frozenset passed_over):
-    """All nodes of an autograd graph, and those whose type's name is not in `passed_over`."""
+    """All nodes of an autograd graph, and those whose type is not in `passed_over`."""
     cdef list nodes = list(dict.fromkeys(roots)), chosen = []
     cdef set seen = {None, *nodes}
     cdef tuple edge
     for node in nodes:
-        if type(node).__name__ not in passed_over:
+        if type(node) not in passed_over:
             chosen.append(node)
         for edge in <tuple>node.next_functions:
             if edge[0] not in seen:

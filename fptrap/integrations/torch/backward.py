@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge
 
-from fptrap import _fenv, judge, kinds, scope, stacks
+from fptrap import judge, kinds, scope, stacks
 from fptrap._arrays import INF, NAN
+from fptrap.atomic import Paused
 from fptrap.integrations.torch import escapes, facts, forward, hints, private
-from fptrap.integrations.torch._hot import holds, view, walk
+from fptrap.integrations.torch._hot import NodeHook, holds, view, walk
 from fptrap.integrations.torch.marks import marks
 from fptrap.integrations.torch.patches import Patch, shielded
 from fptrap.integrations.torch.scaling import scaling
@@ -29,7 +30,7 @@ _MOVING_OPS = """
     T Transpose Permute View UnsafeView ReshapeAlias Squeeze Unsqueeze Alias Clone Select Slice
     Split SplitWithSizes Unbind Cat Stack Neg Relu Threshold
 """
-_MOVERS = frozenset(
+_MOVERS = private.node_types(
     ["AccumulateGrad", *(f"{name}Backward{n}" for name in _MOVING_OPS.split() for n in range(4))]
 )
 #: Its backward runs a forward pass of its own.
@@ -61,6 +62,7 @@ class _Pass:
     ) -> None:
         self.roots, self.given, self.inputs = roots, given, inputs
         self.creates_graph, self.accumulates = create_graph, accumulate_grad
+        self.hook = NodeHook()
         self.nodes: list[Any] = []
         self.hooked: list[Any] = []
         self.handles: list[Any] = []
@@ -71,52 +73,56 @@ class _Pass:
         self.last_events: list[Event] | None = None
         self.overflowed = self.on_device = self.bad_loss = False
         self.judged_before = judge.births()
+        #: For a pass within another, as in a checkpoint.
         self.was_noting = forward.is_noting()
 
     @shielded
     def check_loss(self) -> None:
-        tensors = [root for root in self.roots if isinstance(root, torch.Tensor)]
+        losses, starts = [], []
         with private.no_torch_function():
-            self.on_device = any(map(marks.covers, tensors))
-            losses = [tensor for tensor in tensors if tensor.numel() == 1]
-            starts = [_node_of(root) for root in self.roots]
-            if not self.on_device:
-                escapes.name_unwatched(tensors)
+            for root in self.roots:
+                if (node := _node_of(root)) is not None:
+                    starts.append(node)
+                if type(root) is GradientEdge:
+                    continue
+                if root.numel() == 1:
+                    losses.append(root)
+                if marks.covers(root):
+                    self.on_device = True
+                elif not root.is_cpu:
+                    judge.unwatched(f"tensors on {root.device}")
+        if not private.runs_compiled_autograd():
+            self.nodes, self.hooked = walk(starts, _MOVERS)
         if self.on_device:
             marks.begin_backward(losses)
         elif holds(losses):
             self.bad_loss = True
             if not scaling.overflowed:
                 escapes.reached(losses, "the loss", stacks.capture(), {})
-        if not private.runs_compiled_autograd():
-            self.nodes, self.hooked = walk([node for node in starts if node is not None], _MOVERS)
 
     @shielded
     def begin(self) -> None:
-        saved = _fenv.pause()
-        try:
+        self.hook.callback, self.hook.always = self._after_node, True
+        with Paused():
+            if self.creates_graph or not self.on_device:
+                self.handles = [node.register_hook(self.hook) for node in self.hooked]
             for node in self.hooked:
-                if self.creates_graph or not self.on_device:
-                    self.handles.append(node.register_hook(self.after_node))
                 if type(node).__name__ == _CHECKPOINT:
                     self.handles.append(node.register_prehook(lambda _: forward.note_nodes(True)))
                     self.handles.append(node.register_hook(lambda *_: forward.note_nodes(False)))
-        finally:
-            _fenv.resume(saved)
-        if forward.is_active():
-            forward.note_nodes(False)
+        forward.note_nodes(False)
 
-    def after_node(self, outputs: Sequence[Any], incoming: Sequence[Any]) -> None:
+    def _after_node(self, outputs: Sequence[Any], incoming: Sequence[Any], bits: int) -> None:
         if self.creates_graph:
             self._pass_on_trace(outputs)
         if self.on_device:
             return
         if self.last_events is None:
-            self.last_events = []
+            self.last_events, self.hook.always = [], self.creates_graph
             private.call_after_backward(self._take_last_events)
         # What goes bad after a bad loss only follows from that.
-        if not self.bad_loss and (holds(outputs) or judge.has_events()):
-            self._judge_node(outputs, incoming)
+        if not self.bad_loss and (bits or judge.has_events()):
+            self._judge_node(outputs if bits else (), incoming)
 
     def _take_last_events(self) -> None:
         """Once the engine has returned, the judge would take them for the call's own."""
@@ -138,7 +144,7 @@ class _Pass:
     @shielded
     def _judge_node(self, outputs: Sequence[Any], incoming: Sequence[Any]) -> None:
         node, events = private.current_node(), judge.take_events()
-        with judge.paused():
+        with Paused():
             bad = [position for position, output in enumerate(outputs) if holds(output)]
             if bad:
                 self.spoiled[node] = [node.next_functions[position][0] for position in bad]
@@ -178,7 +184,7 @@ class _Pass:
     def _describe(
         self, node: Any, event: Event, incoming: Sequence[Any], summed: bool
     ) -> facts.Facts:
-        output = view(event.value)  # type: ignore[arg-type]
+        output = view(event.value)
         assert output
         found: facts.Facts = {"dtype": output.dtype} | (event.facts or {})
         facts.add_node(found, node.name(), facts.trace_of(node))
@@ -196,14 +202,11 @@ class _Pass:
 
     @shielded
     def clean_up(self) -> None:
-        saved = _fenv.pause()
-        try:
+        self.hook.callback = None
+        with Paused():
             for handle in self.handles:
                 handle.remove()
-        finally:
-            _fenv.resume(saved)
-        if forward.is_active():
-            forward.note_nodes(self.was_noting)
+        forward.note_nodes(self.was_noting or private.current_node() is None)
         if self.on_device:
             marks.end_backward()
 
@@ -212,9 +215,9 @@ class _Pass:
         if self.on_device:
             marks.reach(list(self._gradients(result).values()), "gradient")
             marks.flush()
-        elif self.births or self.last_events:
+        else:
             events, stack = self.last_events or [], stacks.capture()
-            with judge.paused():
+            with Paused():
                 ends = [
                     node
                     for node, gradient in self._gradients(result).items()
@@ -296,7 +299,7 @@ def _run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
         result = original(*args, **kwargs)
     finally:
         this.clean_up()
-    if watching:
+    if watching and (this.on_device or this.births or this.last_events):
         this.judge_gradients(result)
     return result
 

@@ -25,12 +25,6 @@ _CONSTANT = re.compile(r"[ (]-?(inf|nan)[,)]")
 _patches: list[Patch] = []
 
 
-def is_generated(file: str) -> bool:
-    if file.startswith("<eval_with_key>"):
-        return True
-    return "torch._inductor" in sys.modules and private.is_inductor_file(file)
-
-
 def hide_fptrap() -> None:
     """Keep Dynamo from compiling the judge, which may wake inside a compiled function."""
     for name, module in list(sys.modules.items()):

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
-import torch
-
 from fptrap import judge, kinds
 from fptrap.integrations.torch.facts import Facts, add_details
 from fptrap.judge import Event
@@ -24,9 +20,3 @@ def reached(value: object, where: str, stack: Stack, facts: Facts) -> None:
         add_details(facts, found_in=where)
         facts["hint"] = facts.get("hint") or _UNSEEN
         judge.convict(Event(kinds.NONFINITE, value, facts), stack)
-
-
-def name_unwatched(tensors: Iterable[torch.Tensor]) -> None:
-    """For tensors that no sensor covers."""
-    for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
-        judge.unwatched(f"tensors on {device}")

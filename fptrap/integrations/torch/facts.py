@@ -41,7 +41,7 @@ def of_op(name: str, dtype: str, inputs: Iterable[tuple[str, Sequence[int]]]) ->
 
 def module_path(trace: Trace) -> str | None:
     """Such as "encoder.layers.3.self_attn (MultiheadAttention)"."""
-    inner, outer = trace.inner and trace.inner(), trace.outer and trace.outer()
+    inner, outer = (module() if module else None for module in (trace.inner, trace.outer))
     if inner is None:
         return None
     named = outer.named_modules() if outer is not None else ()

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from fptrap.integrations.torch import private
-from fptrap.integrations.torch._hot import trace
+from fptrap.integrations.torch._hot import short_trace
 from fptrap.integrations.torch.patches import Patch
 
 _set_anomaly_mode = torch.set_anomaly_enabled
@@ -26,37 +26,35 @@ _wanted = False, True
 
 def start() -> None:
     global _active, _wanted
-    _active, _wanted = True, (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
+    _wanted = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+    private.FUNCTION_BASE.apply = _apply
+    _active = True
     for patch in _patches:
         patch.apply()
-    private.FUNCTION_BASE.apply = _apply
     note_nodes(True)
 
 
 def stop() -> None:
     global _active
-    if not _active:
-        return
-    _active = False
     note_nodes(False)
-    del private.FUNCTION_BASE.apply
+    _active = False
+    if private.FUNCTION_BASE and vars(private.FUNCTION_BASE).get("apply") is _apply:
+        del private.FUNCTION_BASE.apply
     for patch in _patches:
         patch.undo()
 
 
 def note_nodes(noting: bool) -> None:
     """This is off during a backward pass, to whose errors anomaly mode would add a warning."""
-    ours = noting and _active and not _wanted[0]
-    setattr(*private.STACK_FORMATTER, trace if ours else _format_stack)
+    if not _active:
+        return
+    ours = noting and not _wanted[0]
+    setattr(*private.STACK_FORMATTER, short_trace if ours else _format_stack)
     _set_anomaly_mode(*((True, False) if ours else _wanted))
 
 
 def is_noting() -> bool:
-    return _active and getattr(*private.STACK_FORMATTER) is trace
-
-
-def is_active() -> bool:
-    return _active
+    return _active and getattr(*private.STACK_FORMATTER) is short_trace
 
 
 def _set_mode(original: Callable[..., None], enabled: bool, check_nan: bool = True) -> None:

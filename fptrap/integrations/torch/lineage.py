@@ -81,7 +81,7 @@ class Birth:
         self.place = stacks.user_place(self.stack)
         self.selector = judge.enclosing_selector(*self.place)
         self.event = _event(record, mark, given, earlier_nodes)
-        is_plain = self.event.kind == kinds.INVALID and ops.is_elementwise(record.op.base)
+        is_plain = self.event.kind == kinds.INVALID and bool(ops.is_elementwise(record.op.base))
         self.scale_free = self.event.kind == kinds.DIVBYZERO or (is_plain and not given)
         #: The marks that hold it and that no op of the same call has taken in: its results.
         self.unconsumed: set[Mark] = set()

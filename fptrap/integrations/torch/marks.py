@@ -16,8 +16,9 @@ from typing import Any
 
 import torch
 
-from fptrap import _fenv, judge, stacks
+from fptrap import judge, stacks
 from fptrap._arrays import INF, NAN
+from fptrap.atomic import Paused
 from fptrap.integrations.torch import facts, ops, private
 from fptrap.integrations.torch._hot import DTYPES, MarkGuard, holds, trace
 from fptrap.integrations.torch.guards import Guards
@@ -169,7 +170,8 @@ class _Marks:
                 found.append(tensor)
                 continue
             dtype = DTYPES.get(tensor.dtype)
-            if dtype is None or tensor.layout != torch.strided or not tensor.numel():
+            is_dense = tensor.layout == torch.strided and not tensor.is_nested
+            if dtype is None or not is_dense or not tensor.numel():
                 found.append(None)
                 continue
             if tensor.device.type not in self.devices:
@@ -199,28 +201,20 @@ class _Marks:
         """The marks of the inputs, or None if the op is not to be watched."""
         if not self._may_mark():
             return None
-        saved = _fenv.pause()
-        try:
-            with self._lock, private.no_torch_function():
-                return self._marks(op.inputs(args, kwargs), written=False, measure=not op.waits)
-        finally:
-            _fenv.resume(saved)
+        with Paused(), self._lock, private.no_torch_function():
+            return self._marks(op.inputs(args, kwargs), written=False, measure=not op.waits)
 
     def after(
         self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], result: Any, inputs: list[Any]
     ) -> None:
         node = private.current_node()
-        saved = _fenv.pause()
-        try:
-            with self._lock, private.no_torch_function():
-                outputs = op.outputs(args, kwargs, result)
-                made = [mark for mark in self._marks(outputs, written=True) if mark]
-                self._record(op, inputs, made, node)
-                waits = op.waits or (op.copies and _is_download(args, outputs[0], kwargs))
-                if len(self._items) > SLOTS:
-                    self._read()
-        finally:
-            _fenv.resume(saved)
+        with Paused(), self._lock, private.no_torch_function():
+            outputs = op.outputs(args, kwargs, result)
+            made = [mark for mark in self._marks(outputs, written=True) if mark]
+            self._record(op, inputs, made, node)
+            waits = op.waits or (op.copies and _is_download(args, outputs[0], kwargs))
+            if len(self._items) > SLOTS:
+                self._read()
         self._drop_traps()
         if node is None and waits and not self.stepping:
             self.flush()
@@ -252,7 +246,7 @@ class _Marks:
         """Note that these have become a loss, gradients or parameters."""
         if not (self.devices and self._may_mark()):
             return []
-        with judge.paused(), self._lock, private.unobserved():
+        with Paused(), self._lock, private.unobserved():
             plain = [None if each is None else private.innermost(each) for each in tensors]
             found = self._marks(plain, written=False, measure=role != "parameter")
             self._items.append(Reach(found, role, stacks.capture(), describe))
@@ -262,7 +256,7 @@ class _Marks:
     def run_as_one_op(self, run: Callable[[], Any], operands: list[Any]) -> Any:
         inputs = self.before(ops.COMPILED, (operands,), {})
         operands.clear()  # The graph frees its inputs as it goes.
-        with judge.paused():
+        with Paused():
             result = run()
         if inputs is not None:
             self.after(ops.COMPILED, (), {}, result, inputs)
@@ -288,7 +282,7 @@ class _Marks:
         """Read the marks and give the verdicts; with `everything`, also on unfinished calls."""
         if not (self.devices and self._may_mark()):
             return
-        with judge.paused(), self._lock:
+        with Paused(), self._lock:
             self._read()
             if everything:
                 self._lineage.close_calls()

@@ -19,6 +19,7 @@ from torch.autograd.profiler import record_function
 from torch.optim import Optimizer
 
 from fptrap import judge, scope, stacks
+from fptrap.atomic import Paused
 from fptrap.cpython.bytecode import variable
 from fptrap.integrations.torch import escapes, facts, hints, private
 from fptrap.integrations.torch._hot import DTYPES, holds
@@ -34,6 +35,9 @@ class _History:
 
 
 _histories: weakref.WeakKeyDictionary[Optimizer, _History] = weakref.WeakKeyDictionary()
+#: The ids of the optimizers that have taken no step unwatched since their last watched one.
+_up_to_date: set[int] = set()
+#: By thread.
 _stepping: dict[int, Optimizer] = {}
 
 
@@ -49,7 +53,6 @@ def _belongings(optimizer: Optimizer, parameter: torch.Tensor) -> Iterator[torch
 
 
 def _step_facts(optimizer: Optimizer, parameter: Any, number: int) -> facts.Facts:
-    """`number` counts the steps that were watched, for an optimizer that does not count."""
     found: facts.Facts = {}
     name = None
     for group in optimizer.param_groups:
@@ -58,7 +61,7 @@ def _step_facts(optimizer: Optimizer, parameter: Any, number: int) -> facts.Fact
                 name = _name(optimizer, group, position)
                 dtype = DTYPES.get(parameter.dtype, (None,))[0]
                 found["hint"] = hints.for_eps(group.get("eps"), dtype)
-    facts.add_details(found, parameter=name, step=f"{number} of {type(optimizer).__name__}")
+    facts.add_details(found, parameter=name, step=f"{number} ({type(optimizer).__name__})")
     return found
 
 
@@ -71,9 +74,9 @@ def _name(optimizer: Optimizer, group: dict[str, Any], position: int) -> str | N
 
 
 def _steps_taken(optimizer: Optimizer) -> int:
-    """Before it was first watched, as far as its state tells."""
-    step = next(iter(optimizer.state.values()), {})
-    with judge.paused(), private.unobserved():
+    """As its state tells; 0 for an optimizer that does not count, such as SGD."""
+    step: object = next(iter(optimizer.state.values()), {})
+    with Paused(), private.unobserved():
         count = step.get("step", 0) if isinstance(step, dict) else 0
         return int(count) if not isinstance(count, torch.Tensor) or count.is_cpu else 0
 
@@ -99,9 +102,12 @@ def _describer(optimizer: Optimizer, owners: list[torch.Tensor]) -> Callable[[in
 
 @shielded
 def _before_step(optimizer: Optimizer) -> None:
-    if optimizer not in _histories:
-        _histories[optimizer] = _History(_steps_taken(optimizer))
-    _histories[optimizer].steps += 1
+    if (history := _histories.get(optimizer)) is None:
+        history = _histories[optimizer] = _History()
+    if id(optimizer) not in _up_to_date:
+        _up_to_date.add(id(optimizer))
+        history.steps = _steps_taken(optimizer) or history.steps
+    history.steps += 1
     # A fused optimizer is told of an overflow, and skips the step by itself.
     if getattr(optimizer, "found_inf", None) is None:
         with private.no_torch_function():
@@ -109,20 +115,11 @@ def _before_step(optimizer: Optimizer) -> None:
             gradients = [parameter.grad for parameter in parameters]
         if marks.devices:
             marks.reach(gradients, "used gradient", _describer(optimizer, parameters))
-        else:
-            _check_on_host(optimizer, parameters, gradients)
+        if "cpu" not in marks.devices and holds(gradients) and not scaling.used_unchecked():
+            _found_bad(gradients, _describer(optimizer, parameters), "a gradient")
     marks.flush()
     marks.stepping = True
     _stepping[get_ident()] = optimizer
-
-
-def _check_on_host(
-    optimizer: Optimizer, parameters: list[torch.Tensor], gradients: list[Any]
-) -> None:
-    with private.no_torch_function():
-        escapes.name_unwatched(parameters[:1])
-    if holds(gradients) and not scaling.used_unchecked():
-        _found_bad(gradients, _describer(optimizer, parameters), "a gradient")
 
 
 def _found_bad(tensors: list[Any], describe: Callable[[int], facts.Facts], where: str) -> None:
@@ -144,7 +141,7 @@ def _after_step() -> None:
         pairs = [(p, each) for p in _parameters(optimizer) for each in _belongings(optimizer, p)]
     owners, tensors = [owner for owner, _ in pairs], [tensor for _, tensor in pairs]
     marks.reach(tensors, "parameter", _describer(optimizer, owners))
-    if not marks.devices and holds(tensors):
+    if "cpu" not in marks.devices and holds(tensors):
         _found_bad(tensors, _describer(optimizer, owners), "a parameter or its state")
 
 
@@ -167,3 +164,7 @@ def _exit(original: Callable[..., Any], record: record_function, *exception: obj
 
 
 patches = [Patch(record_function, "__enter__", _enter), Patch(record_function, "__exit__", _exit)]
+
+
+def stop() -> None:
+    _up_to_date.clear()

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
-from fptrap import judge
+from fptrap.atomic import Paused
 from fptrap.integrations.torch import private
 from fptrap.judge.court import failed
 
@@ -29,11 +29,10 @@ class Patch:
         original, function = getattr(self.owner, self.name), self.function
         if original is not self.original:
 
-            @functools.wraps(original)
             def stand_in(*args: Any, **kwargs: Any) -> Any:
                 return function(original, *args, **kwargs)
 
-            self.original, self.stand_in = original, stand_in
+            self.original, self.stand_in = original, functools.wraps(original)(stand_in)
             private.hide_from_dynamo(stand_in.__code__, callees_too=False)
         setattr(self.owner, self.name, self.stand_in)
         self.applied = True
@@ -53,7 +52,7 @@ def shielded(function: Callable[Parameters, None]) -> Callable[Parameters, None]
         try:
             function(*args, **kwargs)
         except Exception as error:
-            with judge.paused():
+            with Paused():
                 failed(error)
 
     return shield

@@ -9,6 +9,7 @@ import functools
 import math
 import os
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -166,6 +167,7 @@ def wrap_number(number: complex) -> torch.Tensor:
 ENGINE = torch.autograd, "_engine_run_backward"
 _find("autograd._engine_run_backward", BACKWARD, FORWARD_LINES)
 call_after_backward = _find("autograd.Variable._execution_engine.queue_callback", BACKWARD)
+current_node: Callable[[], Any]
 current_node = _find("_C._current_autograd_node", BACKWARD, FORWARD_LINES) or (lambda: None)
 
 #: In anomaly mode, each new node calls this and keeps the result in its metadata.
@@ -178,6 +180,10 @@ FUNCTION_BASE = _find("autograd.function._SingleLevelFunction", FORWARD_LINES)
 
 #: The code of the frame that calls a module, with the module as `self`.
 MODULE_CALL = _find("nn.Module._wrapped_call_impl.__code__")
+
+
+def node_types(names: list[str]) -> frozenset[type]:
+    return frozenset(filter(None, (_find(f"_C._functions.{name}") for name in names)))
 
 
 def is_recomputation(code: CodeType) -> bool:
@@ -214,10 +220,14 @@ def graph_text(compiled: Any) -> str:
     return getattr(compiled, "inductor_post_grad_graph_str", None) or ""
 
 
-def is_inductor_file(file: str) -> bool:
-    """Inductor sets this variable when it first writes a file."""
+def is_generated(code: CodeType) -> bool:
+    """Whether fx, Inductor or Dynamo wrote it. Dynamo's has the user's file, but not its lines."""
+    # Inductor sets this variable when it first writes a file.
     folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
-    return bool(folder and file.startswith(os.path.join(os.path.abspath(folder), "")))
+    if folder and code.co_filename.startswith(os.path.join(os.path.abspath(folder), "")):
+        return True
+    rewritten = getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", ())
+    return code.co_filename.startswith("<eval_with_key>") or code in rewritten
 
 
 hidden_from_dynamo: set[CodeType] = set()
@@ -230,6 +240,13 @@ def hide_from_dynamo(code: CodeType, callees_too: bool) -> None:
         actions = _frames._FrameAction
         callees = actions.SKIP if callees_too else actions.DEFAULT
         _frames.set_code_exec_strategy(code, _frames._FrameExecStrategy(actions.SKIP, callees))
+
+
+def accelerator_type() -> str | None:
+    """The type of device that this torch was built for. Asking does not initialise it."""
+    find = _find("accelerator.current_accelerator", "tensors on a GPU")
+    device = find and find()
+    return device.type if device else None
 
 
 def when_in_use(device_type: str, callback: Callable[[], None]) -> None:

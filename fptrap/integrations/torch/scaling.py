@@ -9,6 +9,7 @@ import torch
 from torch.amp import GradScaler
 
 from fptrap import judge, kinds
+from fptrap.atomic import Paused
 from fptrap.integrations.torch import facts, private
 from fptrap.integrations.torch.patches import Patch, shielded
 from fptrap.judge import Event, Suspect
@@ -32,7 +33,7 @@ class _Scaling:
         self.held: list[tuple[Event, Stack]] = []
 
     def tolerates(self) -> bool:
-        with judge.paused(), private.unobserved():
+        with Paused(), private.unobserved():
             return self.scaler is not None and self.scaler.get_scale() >= 1
 
     def bad_gradient(self, event: Event, stack: Stack, scale_free: bool) -> None:

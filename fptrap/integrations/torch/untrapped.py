@@ -9,6 +9,7 @@ import torch
 
 from fptrap import judge, kinds, values
 from fptrap._arrays import INF, NAN, Array
+from fptrap.atomic import Paused
 from fptrap.integrations.torch import _casts, facts, hints, ops, private
 from fptrap.integrations.torch._hot import ValueGuard, holds
 from fptrap.integrations.torch.guards import Guards
@@ -27,7 +28,7 @@ class _Sensor:
     def keep_inputs(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """The inputs as they are before an in-place op; None for one that is large and finite."""
         written = op.written(args, kwargs)
-        with judge.paused(), private.unobserved():
+        with Paused(), private.unobserved():
             return [
                 _kept(each) if any(each is other for other in written) else each
                 for each in op.inputs(args, kwargs)
@@ -43,7 +44,7 @@ class _Sensor:
     ) -> None:
         if not judge.watching():
             return
-        with judge.paused(), private.unobserved():
+        with Paused(), private.unobserved():
             inputs = op.inputs(args, kwargs) if kept is None else kept
             # `out` may be one of the inputs, which is then lost.
             written = op.written(args, kwargs)
@@ -105,7 +106,7 @@ def _operands(inputs: list[Any], output: Array, index: tuple[int, ...]) -> list[
 
 
 def _announce(births: list[Event]) -> None:
-    """Post the births, as one event for a NaN and one for an Inf, even if the op has trapped as well."""
+    """Post one event for a NaN and one for an Inf, even if the op has trapped as well."""
     earlier = judge.take_events()
     for birth in births:
         same = [event for event in earlier if facts.bit_of(event) == facts.bit_of(birth)]
