@@ -88,7 +88,7 @@ def _threads() -> Finding:
     if not _fault(release):
         return Finding(False, "an overflow in a thread older than the watch went unseen")
     if backends.why_no_traps():
-        return Finding(True, "a running Python thread was watched; native ones are not")
+        return Finding(True, "a running Python thread was watched")
     return Finding(True, "a running thread was armed, as OpenMP and BLAS workers are")
 
 

@@ -79,8 +79,10 @@ static int handle_division(void *context)
 {
 #if FP_CAN_SKIP_DIVISION
     struct slot *slot = own_slot(1);
-    if (slot)
-        return fp_skip_division(context, &slot->skips, report);
+    if (slot && fp_skip_division(context, &slot->skips, report))
+        return 1;
+    if (slot) /* valgrind, for one, does not say which instruction it was. */
+        fp_forget_division();
 #endif
     fp_announce_division(opener, NULL, 0);
     return 0;

@@ -5,14 +5,12 @@
 need musl-gcc musl-tools
 shopt -s extglob
 
-# CPython's configure refuses a compiler whose multiarch name says glibc.
+# musl-gcc gives glibc's multiarch name, and CPython's build would take its headers from there.
 cat >bin/cc <<'END'
 #!/bin/sh
-[ "$1" = --print-multiarch ] || exec musl-gcc "$@"
+case $1 in *-print-multiarch) echo x86_64-linux-musl ;; *) exec musl-gcc "$@" ;; esac
 END
-# It would also ask this for the folder of the system's headers.
-printf '#!/bin/sh\necho x86_64-linux-musl\n' >bin/dpkg-architecture
-chmod +x bin/*
+chmod +x bin/cc
 export PATH=$WORK/bin:$PATH
 PREFIX=$WORK/prefix
 
