@@ -41,7 +41,7 @@ cdef extern from "fptrap/_native/traps.h":
     unsigned fp_mute()
     int fp_unmute(unsigned saved)
     int fp_thread_state(int thread)
-    void fp_signal_thread(int thread, int call)
+    void fp_signal_thread(int thread)
     const char *fp_library_at(uintptr_t address, uintptr_t *bias)
     void *fp_replacement(const char *name)
     void fp_redirect_within(const char *file, const char *name, void *replacement, void **original)
@@ -181,7 +181,7 @@ cdef list worker_events(bint returning_from_call):
     cdef uint64_t seen = fp_see_workers(returning_from_call)
     while fp_take_from_worker(&raw):
         add_events(events, &raw)
-        fp_signal_thread(raw.thread, -1)
+        fp_signal_thread(raw.thread)
     from_workers.extend(events)
     events = []
     for event in reversed(from_workers):
@@ -290,8 +290,8 @@ def thread_state(int thread):
     return fp_thread_state(thread)
 
 
-def signal_thread(int thread, int call):
-    fp_signal_thread(thread, call)
+def signal_thread(int thread):
+    fp_signal_thread(thread)
 
 
 def replacement(str name):

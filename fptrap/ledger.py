@@ -15,7 +15,7 @@ MOST_SITES = 10_000
 
 
 class Delivery:
-    """An exception that the program is owed: on the spot if possible, or else at the block's end."""
+    """An exception that the program is owed: on the spot, or else at the block's end."""
 
     def __init__(self, fault: Fault, explains: bool = False) -> None:
         self.fault = fault
@@ -101,11 +101,16 @@ class Ledger:
             return None
         # An interface that sums up at the end would show the report twice.
         delivery = Delivery(fault, explains=not self.fallback)
-        self.deliveries = [owed for owed in self.deliveries if not owed.taken][:1] + [delivery]
+        owed = [each for each in self.deliveries if not each.taken]
+        self.deliveries = [*owed[:1], delivery]
         return delivery
 
     def _count(
-        self, sites: dict[tuple[object, ...], Fault], site: tuple[object, ...], new: Fault, count: int
+        self,
+        sites: dict[tuple[object, ...], Fault],
+        site: tuple[object, ...],
+        new: Fault,
+        count: int,
     ) -> Fault | None:
         """Add to a site's count, and return its first occurrence if this is not that."""
         known = sites.get(site)

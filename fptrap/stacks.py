@@ -5,12 +5,22 @@ from __future__ import annotations
 import itertools
 from types import CodeType
 
+from fptrap import interrupts
 from fptrap.cpython.bytecode import code_map
 from fptrap.fault import Location
 from fptrap.imports import preload
 from fptrap.sensors.steps import Origin, capture
 
-__all__ = ["Place", "Stack", "capture", "locate", "locations", "source_lines", "typed", "user_place"]
+__all__ = [
+    "Place",
+    "Stack",
+    "capture",
+    "locate",
+    "locations",
+    "source_lines",
+    "typed",
+    "user_place",
+]
 
 #: A code object, and an offset in it.
 Place = tuple[CodeType, int]
@@ -32,7 +42,9 @@ def user_place(stack: Stack) -> Place:
 def locations(stack: Stack) -> list[Location]:
     """Outermost first, and without the machinery that runs and imports modules."""
     machinery = ("<frozen runpy>", "<frozen importlib.")
-    return [locate(*each) for each in reversed(stack) if not each[0].co_filename.startswith(machinery)]
+    return [
+        locate(*each) for each in reversed(stack) if not each[0].co_filename.startswith(machinery)
+    ]
 
 
 def locate(code: CodeType, offset: int) -> Location:
@@ -66,5 +78,6 @@ def source_lines(file: str) -> list[str]:
 
     try:
         return linecache.getlines(file)
-    except Exception:  # A module's loader may fail in any way.
+    except Exception as error:  # A module's loader may fail in any way.
+        interrupts.pass_on(error)
         return []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from _thread import RLock, get_ident
 from collections.abc import Iterable
-from typing import IO, Any, cast
+from typing import Any, TextIO, cast
 
 from fptrap import _fenv, children, forks, integrations, scope
 from fptrap.atomic import Block, Paused, Switch
@@ -135,7 +135,7 @@ class Watch(Ledger, Switch):
         self.user_files += paths
         usercode.add_paths(paths)
 
-    def report(self, file: IO[str] | None = None, *, verbose: bool = False) -> str:
+    def report(self, file: TextIO | None = None, *, verbose: bool = False) -> str:
         """Print the report, by default to stderr, and return it as plain text."""
         from fptrap.report.text import print_report, report_text
 

@@ -39,8 +39,9 @@ def test_importing_changes_nothing():
         """
 import os, signal, sys
 def state():
-    caught = [line for line in open("/proc/self/status") if "SigCgt" in line] if os.path.exists("/proc") else []
-    return caught, list(sys.meta_path), dict(os.environ), sys.gettrace(), signal.getsignal(signal.SIGFPE)
+    status = list(open("/proc/self/status")) if os.path.exists("/proc") else []
+    handlers = [line for line in status if "SigCgt" in line], signal.getsignal(signal.SIGFPE)
+    return handlers, list(sys.meta_path), dict(os.environ), sys.gettrace()
 before = state()
 import fptrap
 from fptrap import enabled, fenv, FE_INVALID

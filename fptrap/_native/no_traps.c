@@ -21,7 +21,7 @@ int fp_needs_refresh(void) { return 0; }
 unsigned fp_mute(void) { return 0; }
 int fp_unmute(unsigned saved) { return 0; }
 int fp_thread_state(int thread) { return 0; }
-void fp_signal_thread(int thread, int call) {}
+void fp_signal_thread(int thread) {}
 const char *fp_library_at(uintptr_t address, uintptr_t *bias) { return NULL; }
 void *fp_replacement(const char *name) { return NULL; }
 void fp_redirect_within(const char *file, const char *name, void *replacement, void **original) {}

@@ -2,6 +2,11 @@ from .bytecode cimport CodeMap
 from .frames cimport PyThreadState
 
 
+# The listener may run next to the recursion limit, and imports modules when it first reports.
+cdef enum:
+    HEADROOM = 250
+
+
 # Each method returns the exception to raise in the frame, or None.
 cdef class Listener:
     cdef object instruction(self, frame, CodeMap mapped, int offset)
@@ -20,6 +25,7 @@ cdef class Listener:
 
 cdef int listen(Listener listener) except -1
 cdef int expect_instruction(frame, CodeMap mapped, int offset) except -1
+cdef int expect_after_callback(frame, CodeMap mapped) except -1
 cdef void keep_hooks_in(frame) noexcept
 cdef int expect_leaving(frame, CodeMap mapped) except -1
 cdef int expect_in_all_threads() except -1

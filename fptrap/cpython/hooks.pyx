@@ -23,6 +23,7 @@ from .frames cimport (
     PyThreadState_Get,
     PyThreadState_GetFrame,
     PyThreadState_Next,
+    fp_extend_recursion,
     fp_is_finalizing,
 )
 
@@ -116,6 +117,14 @@ cdef int expect_instruction(frame, CodeMap mapped, int offset) except -1:
         instruction.credit = CODE_CREDIT
         monitor(frame, mapped, INSTRUCTIONS, instruction.disabled)
     return monitor_globally(True)
+
+
+cdef int expect_after_callback(frame, CodeMap mapped) except -1:
+    """Get any event soon, from inside another tool's callback."""
+    if FP_USES_TRACING:
+        # That tool's trace function would get the next opcode event, which it never asked for.
+        return expect_leaving(frame, mapped)
+    return expect_instruction(frame, mapped, -1)
 
 
 cdef void keep_hooks_in(frame) noexcept:
@@ -219,6 +228,8 @@ cdef object tell(Happening what, PyFrameObject *raw_frame, int offset, value):
     if not raw_frame or fp_is_finalizing():
         return None
     frame = <object>raw_frame
+    cdef PyThreadState *thread = PyThreadState_Get()
+    fp_extend_recursion(thread, HEADROOM)
     try:
         if what == INSTRUCTION:
             return listener.instruction(frame, frame_map(frame), offset)
@@ -232,6 +243,8 @@ cdef object tell(Happening what, PyFrameObject *raw_frame, int offset, value):
         return error
     except BaseException as failure:
         return listener.failed(failure)
+    finally:
+        fp_extend_recursion(thread, -HEADROOM)
 
 
 cdef int fail_with(error) noexcept:

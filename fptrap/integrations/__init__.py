@@ -6,7 +6,8 @@ import functools
 import sys
 from typing import TYPE_CHECKING
 
-from fptrap import _fenv, scope
+from fptrap import interrupts, scope
+from fptrap.atomic import Paused
 from fptrap.imports import preload
 from fptrap.integrations import waiting
 from fptrap.integrations.base import Integration
@@ -31,19 +32,19 @@ def start(settings: Settings) -> None:
 def stop() -> None:
     waiting.cancel()
     while active:
-        active.pop().stop()
+        active[-1].stop()  # It stays listed until it has stopped, in case Ctrl-C cuts that short.
+        active.pop()
 
 
 def _start(library: str, settings: Settings) -> None:
-    saved = _fenv.pause()
-    try:
-        name = f"{__name__}.{library}"
-        preload(name)
-        integration = sys.modules[name].integration
-        integration.start(settings)
-        active.append(integration)
-    except Exception as error:  # This runs inside the program's own import.
-        for ledger in scope.opened:
-            ledger.add_unwatched(f"{library}, whose integration failed to start ({error!r:.200})")
-    finally:
-        _fenv.resume(saved)
+    with Paused():
+        try:
+            name = f"{__name__}.{library}"
+            preload(name)
+            integration = sys.modules[name].integration
+            integration.start(settings)
+            active.append(integration)
+        except Exception as error:  # This runs inside the program's own import.
+            interrupts.pass_on(error)
+            for ledger in scope.opened:
+                ledger.add_unwatched(f"{library}, as its integration failed ({error!r:.200})")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import _cffi_backend as backend  # type: ignore[import-not-found,unused-ignore]
 from typing import Any
+
+import _cffi_backend as backend
 
 from fptrap import values
 from fptrap._arrays import Array

@@ -21,7 +21,9 @@ def _describe(frame: Any, bits: int) -> Result | None:
         view = values.view(data.reshape(-1, manager.shape[1]).T) if values.view(data) else None
         if view and (part := view.describe(bits)).first:
             row, column = part.first
-            parts.append(dataclasses.replace(part, first=(row, int(block.mgr_locs.as_array[column]))))
+            parts.append(
+                dataclasses.replace(part, first=(row, int(block.mgr_locs.as_array[column])))
+            )
     if not parts:
         return None
     first = min(parts, key=lambda part: part.first or ())

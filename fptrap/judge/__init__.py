@@ -12,11 +12,9 @@ This module is the judge as an integration sees it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from fptrap import _fenv, scope
 from fptrap._fenv import Cause, Event
+from fptrap.atomic import Paused as paused
 from fptrap.fault import Fault
 from fptrap.judge import verdict
 from fptrap.judge.follow import enclosing_selector, is_user
@@ -48,16 +46,6 @@ __all__ = [
 ]
 
 
-@contextmanager
-def paused() -> Iterator[None]:
-    """Hide this thread's arithmetic from the sensors, and its flags from the program."""
-    saved = _fenv.pause()
-    try:
-        yield
-    finally:
-        _fenv.resume(saved)
-
-
 def watching() -> bool:
     """False inside `disabled()`, and while fptrap itself computes."""
     return not _fenv.is_paused() and scope.ledger_for()[0] is not None
@@ -72,8 +60,8 @@ def births() -> int:
 def suspects() -> list[Suspect]:
     """This thread's confirmed births that are still inside library frames, oldest first."""
     waiting = steps.steps_from(steps.program_frame())
-    found = [each for step in reversed(waiting) if step.until != Until.DONE for each in step.suspects]
-    return [suspect for suspect in found if not suspect.settled]
+    inside = [step for step in reversed(waiting) if step.until != Until.DONE]
+    return [suspect for step in inside for suspect in step.suspects if not suspect.settled]
 
 
 def escape(suspect: Suspect) -> Fault | None:

@@ -9,18 +9,18 @@ from __future__ import annotations
 from fptrap import integrations, kinds, scope, stacks
 from fptrap._arrays import INF, NAN, Array
 from fptrap._fenv import Cause, Event
-from fptrap.judge import follow, facts, verdict
+from fptrap.judge import facts, follow, verdict
 from fptrap.judge.operation import Operation
 from fptrap.judge.suspect import Suspect
-from fptrap.sensors import steps
 from fptrap.values import Floats, Search
 
-#: These give memory that nobody has written, or hand out a value that was made elsewhere.
-_MAKE_NOTHING = frozenset(
-    "empty empty_like empty_strided empty_permuted new_empty new_empty_strided ndarray Tensor"
-    " FloatTensor DoubleTensor masked_all masked_all_like next anext send getattr globals locals"
-    " vars eval result get get_nowait pop popleft popitem heappop recv".split()
-)
+#: These give memory that nobody has written.
+_ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "ndarray", "masked_all"}
+_ALLOCATORS |= {"new_empty", "new_empty_strided", "Tensor", "FloatTensor", "DoubleTensor"}
+#: These hand out a value that was made elsewhere.
+_GETTERS = {"next", "anext", "send", "getattr", "globals", "locals", "vars", "eval", "result"}
+_GETTERS |= {"get", "get_nowait", "pop", "popleft", "popitem", "heappop", "recv"}
+_MAKE_NOTHING = _ALLOCATORS | _GETTERS
 _SPELLINGS = frozenset(("nan", "inf", "infinity"))
 
 
@@ -67,19 +67,15 @@ def hidden_events(operation: Operation) -> list[Event]:
 
 
 def _bad_result(operation: Operation) -> Array | None:
-    # A birth since the instruction began, in a callback say, explains the result.
-    if operation.step.births != steps.births_so_far() or operation.name in _MAKE_NOTHING:
+    if operation.step.explained or operation.name in _MAKE_NOTHING:
         return None
     found = Search([operation.result], NAN | INF, Floats.OUTSIDE_OBJECTS).bad
     return found[0] if found and not _spells_constant(operation.inputs) else None
 
 
-def _spells_constant(inputs: list[object], depth: int = 3) -> bool:
-    for value in inputs:
-        if type(value) is str and len(value) < 20:
-            if value.strip(" \n+-").lower() in _SPELLINGS:
-                return True
-        elif type(value) in (list, tuple) and depth:
-            if _spells_constant(value, depth - 1):  # type: ignore[arg-type]
-                return True
+def _spells_constant(value: object, depth: int = 4) -> bool:
+    if type(value) is str:
+        return len(value) < 20 and value.strip(" \n+-").lower() in _SPELLINGS
+    if depth and (type(value) is list or type(value) is tuple):
+        return any(_spells_constant(each, depth - 1) for each in value)
     return False

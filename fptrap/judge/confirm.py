@@ -12,7 +12,7 @@ from fptrap.cpython.bytecode import Role
 from fptrap.judge import usercode
 from fptrap.judge.operation import Operation
 from fptrap.judge.suspect import Suspect
-from fptrap.sensors import instruction, steps
+from fptrap.sensors import instruction
 from fptrap.values import Floats, Search
 
 FINITE = "the result is finite"
@@ -82,9 +82,7 @@ def _explained_by_inputs(suspect: Suspect, operation: Operation, result: Array) 
     event = suspect.event
     if operation.role == Role.OPERATOR and not result.shape and event.cause == Cause.ARITHMETIC:
         return None
-    # The count is that of all threads, and plain arithmetic calls nothing back.
-    may_call_back = event.cause == Cause.FLAG and not operation.is_elementwise
-    if may_call_back and operation.step.births != steps.births_so_far():
+    if event.cause == Cause.FLAG and operation.step.explained:
         return PASSED_ON  # A callback has made it.
     if operation.is_elementwise and _is_new_element(operation, result, suspect.bits):
         return None

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import _signal as signal  # type: ignore[import-not-found]  # `signal` takes a millisecond to load
 from types import FrameType
 
-from fptrap import integrations, kinds, scope, stacks, values
+from fptrap import integrations, interrupts, kinds, scope, stacks, values
 from fptrap._fenv import Cause, Event
 from fptrap.cpython import expressions
-from fptrap.judge import by_value, confirm, follow, facts, verdict
+from fptrap.judge import by_value, confirm, facts, follow, verdict
 from fptrap.judge.by_value import hides_flags
 from fptrap.judge.follow import returned
 from fptrap.judge.operation import Operation
@@ -64,7 +63,9 @@ def _offer_tally(suspect: Suspect, operation: Operation, born: bool) -> None:
         if raises or not lasting or not values.holds(result, suspect.bits):
             return
     elif record.reason == confirm.FINITE or suspect.event.cause == Cause.FLAG:
-        if not (isinstance(result, bool) or values.view(result)) or confirm.may_write(operation, suspect):
+        if not (isinstance(result, bool) or values.view(result)) or confirm.may_write(
+            operation, suspect
+        ):
             return
     elif record.reason != confirm.PASSED_ON:
         return
@@ -89,7 +90,9 @@ def _judge_by_parameters(event: Event, step: Step, callback: Step) -> None:
     if event.cause not in (Cause.ARITHMETIC, Cause.RAISED):
         return
     suspect = Suspect(event, [], dict(event.facts or {}))
-    passed = Search(expressions.parameters(callback.frame), suspect.bits, Floats.OUTSIDE_OBJECTS, {})
+    passed = Search(
+        expressions.parameters(callback.frame), suspect.bits, Floats.OUTSIDE_OBJECTS, {}
+    )
     inputs = Operation(step, None).inputs
     if passed.bad and not Search(inputs, suspect.bits, Floats.IN_LISTS).bad:
         step.events.remove(event)
@@ -153,13 +156,10 @@ def _describe(suspect: Suspect, frame: FrameType) -> None:
 
 def failed(error: Exception) -> None:
     """A failure of fptrap's own costs a verdict, never the program's run."""
-    # Python runs signal handlers between any two instructions, ours included.
-    handlers = [getattr(signal.getsignal(each), "__code__", None) for each in signal.valid_signals()]
-    traceback = last = error.__traceback__
-    while traceback:
-        if traceback.tb_frame.f_code in handlers:
-            raise error
-        last, traceback = traceback, traceback.tb_next
+    interrupts.pass_on(error)
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
     where = f" in {last.tb_frame.f_code.co_name}" if last else ""
     for ledger in scope.opened:
         ledger.add_unwatched(f"an event on which fptrap itself failed{where} ({error!r:.200})")

@@ -74,7 +74,9 @@ def of_operation(operation: Operation, carrier: Array, bits: int) -> dict[str, A
             for each in numbers
             if type(each) is not int or each.bit_length() <= 64
         ]
-        facts |= _operation_facts(name, texts) if operation.is_elementwise else {"call": (name, texts)}
+        facts |= (
+            _operation_facts(name, texts) if operation.is_elementwise else {"call": (name, texts)}
+        )
     return facts
 
 

@@ -6,9 +6,9 @@ import os
 from types import FrameType
 
 from fptrap import integrations, kinds, scope, stacks
+from fptrap.fault import Fault
 from fptrap.judge import comments, facts
 from fptrap.judge.suspect import Suspect
-from fptrap.fault import Fault
 from fptrap.ledger import Delivery, Ledger
 from fptrap.sensors import steps
 from fptrap.settings import Settings
@@ -42,9 +42,7 @@ def contain(suspect: Suspect, reason: str) -> None:
     ledger.contain(suspect.record, suspect.count)
 
 
-def convict(
-    suspect: Suspect, frame: FrameType | None
-) -> tuple[Fault | None, Delivery | None]:
+def convict(suspect: Suspect, frame: FrameType | None) -> tuple[Fault | None, Delivery | None]:
     """Make a fault of a birth that has reached user code, unless the user has allowed for it.
 
     The delivery is the exception to raise in `frame`, if it is to be raised on the spot.
@@ -54,7 +52,7 @@ def convict(
         return None, None
     if suspect.kind == kinds.INTDIV:
         return _convict_division(suspect, frame, ledger, is_own)
-    steps.count_birth()
+    steps.explain_open_steps()
     if ledger is None:
         return None, None
     ledger.births += 1

@@ -26,8 +26,8 @@ _PLAIN = {
     0x7D: ("hsub", "subtract"),
     0xD0: ("addsub", "add"),
 }
-_FUSED = ("fmaddsub", "fmsubadd", "fmadd", "fmadd", "fmsub", "fmsub")
-_FUSED += ("fnmadd", "fnmadd", "fnmsub", "fnmsub")
+#: By the low four bits of the opcode, from 6; most come packed and then scalar.
+_FUSED = ("fmaddsub", "fmsubadd", *sorted(2 * ("fmadd", "fmsub", "fnmadd", "fnmsub")))
 
 
 class Trapped(NamedTuple):

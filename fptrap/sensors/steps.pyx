@@ -24,6 +24,7 @@ from ..cpython.bytecode cimport (
     Instruction,
     frame_map,
 )
+from ..cpython.hooks cimport HEADROOM
 from ..cpython.frames cimport (
     FP_FRAMES_READABLE,
     FP_FREE_THREADED,
@@ -50,10 +51,6 @@ cdef extern from "Python.h":
     int PyGC_Enable()
     Py_ssize_t Py_REFCNT(object)
 
-
-# The judge may run next to the recursion limit, and imports modules when it first reports.
-cdef enum:
-    HEADROOM = 250
 
 #: In place of a result that could not be read.
 UNKNOWN = object()

@@ -41,7 +41,7 @@ def _arm(thread: int) -> str | None:
     if call == _RT_SIGTIMEDWAIT or blocked & (_SIGFPE_BIT | _STARTING_BIT) == _SIGFPE_BIT:
         return os.fsdecode(fields.get(b"Name", b"?"))
     if thread != get_native_id():
-        _fenv.signal_thread(thread, call)
+        _fenv.signal_thread(thread)
     return None
 
 

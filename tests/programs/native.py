@@ -143,7 +143,11 @@ def integer_division_is_raised_whatever_the_action():
     cases = (
         (lambda: library.quotient(7, 0), ZeroDivisionError, ["7", "0"]),
         (lambda: library.quotient(-(2**31), -1), OverflowError, [str(-(2**31)), "-1"]),
-        (lambda: library.remainder_of(c_long(-9), ctypes.byref(c_long(0))), ArithmeticError, ["-9", "0"]),
+        (
+            lambda: library.remainder_of(c_long(-9), ctypes.byref(c_long(0))),
+            ArithmeticError,
+            ["-9", "0"],
+        ),
         (lambda: library.narrow(200, 0), ZeroDivisionError, ["200", "0"]),
         (lambda: library.in_a_worker((c_int * 4)(1, 2, 3, 0), 4), ZeroDivisionError, ["100", "0"]),
     )
@@ -153,7 +157,9 @@ def integer_division_is_raised_whatever_the_action():
                 with pytest.raises(kind) as caught:
                     call()
                 assert isinstance(caught.value, FloatingPointFault)
-            assert [(fault.kind, fault.operands) for fault in watch.faults] == [("intdiv", operands)]
+            assert [(fault.kind, fault.operands) for fault in watch.faults] == [
+                ("intdiv", operands)
+            ]
 
 
 def default_environment_does_not_disarm():

@@ -224,7 +224,7 @@ def only_the_chosen_kinds():
 def nothing_is_watched_after_the_block():
     with block() as watch:
         pass
-    assert HUGE * 10 == float("inf")
+    assert float("inf") == HUGE * 10
     assert not watch.faults
     assert sys.gettrace() is None
 
@@ -254,7 +254,7 @@ def decorators():
 
     running = generator()
     assert next(running) == 1
-    assert HUGE * 10 == float("inf")  # The consumer is outside the block.
+    assert float("inf") == HUGE * 10  # The consumer is outside the block.
     calls = (
         function,
         lambda: running.send("sent"),

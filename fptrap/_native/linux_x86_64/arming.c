@@ -196,7 +196,7 @@ void fp_disarm_others(void)
         return;
     for (int tid = highest_tid; tid > 0; tid--)
         if (taken_over[tid] & ALL_KINDS)
-            fp_signal_thread(tid, -1);
+            fp_signal_thread(tid);
 }
 
 void fp_arming_after_fork(void)

@@ -37,7 +37,7 @@ static uintptr_t call_of(int thread)
     return fingerprint(first, second, stack, address) | (number & NUMBER_MASK);
 }
 
-void fp_signal_thread(int thread, int unused)
+void fp_signal_thread(int thread)
 {
     int saved_errno = errno;
     uintptr_t call = call_of(thread);

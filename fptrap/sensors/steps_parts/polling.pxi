@@ -105,18 +105,16 @@ cdef bint hides_flags(Instruction *instruction, list operands) except -1:
     return instruction.callee_hides_flags
 
 
-cdef bint looks_bad(result) noexcept:
+cdef bint looks_bad(result) except -1:
     return result is UNKNOWN or holds(result, NAN | INF)
 
 
-cdef int holds(value, int bits) noexcept:
+cdef int holds(value, int bits) except -1:
     if type(value) is float or type(value) is bool or value is None:
         return values.holds(value, bits)
     saved = _fenv.pause()
     try:
         return values.holds(value, bits, values.OUTSIDE_OBJECTS)
-    except Exception:
-        return bits  # The judge will meet the same failure, and say so.
     finally:
         _fenv.resume(saved)
 

@@ -181,11 +181,9 @@ cdef object raise_as(Step step, int offset, error):
     """Prepare for raising at `offset` as if the step's instruction had raised."""
     code = step.frame.f_code
     saved = _fenv.pause()
-    fp_extend_recursion(PyThreadState_Get(), HEADROOM)
     try:
         table = raising.table_for_raising(code, step.offset, offset)
     finally:
-        fp_extend_recursion(PyThreadState_Get(), -HEADROOM)
         _fenv.resume(saved)
     if table is not None:
         wait(step.frame, HANDLER).memo = step.map.memo.setdefault("table", code.co_exceptiontable)

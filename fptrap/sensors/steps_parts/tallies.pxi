@@ -95,7 +95,7 @@ cdef int count_again(Tally known, Step step) except -1:
     record = known.record
     record.count += 1
     if known.born:
-        count_birth()
+        explain_open_steps()
         known.ledger.births += 1
         if known.ledger.repeat_listeners and record.reason is None:
             for listener in known.ledger.repeat_listeners:

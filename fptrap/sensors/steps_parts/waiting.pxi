@@ -11,7 +11,6 @@ cpdef enum Until:
     HANDLER
 
 cdef dict waiting = {}
-cdef Py_ssize_t births = 0
 
 
 cdef class Step:
@@ -24,11 +23,12 @@ cdef class Step:
     cdef readonly list events, suspects
     #: The instruction's operands, if they could be held.
     cdef public list operands
-    #: Whether thorough mode is to look at the result, and how many births there were before it.
+    #: Whether thorough mode is to look at the result.
     cdef public bint checked
     #: Whether the instruction's flags cannot be seen, so that its result has to tell.
     cdef readonly bint unflagged
-    cdef readonly Py_ssize_t births
+    #: Whether a birth in a callback has been judged since it began.
+    cdef readonly bint explained
     #: What to raise in the frame: an object whose take() gives the exception once.
     cdef public object delivery
     cdef public object memo
@@ -51,7 +51,7 @@ cpdef Step wait(frame, Until until, int offset=-1):
             return step
     step = Step.__new__(Step)
     step.frame, step.map, step.until, step.offset = frame, mapped, until, offset
-    step.events, step.suspects, step.births = [], [], births
+    step.events, step.suspects = [], []
     steps.append(step)
     mapped.waiters += 1
     if until == EXIT:
@@ -100,10 +100,9 @@ def steps_from(frame):
     return found
 
 
-def count_birth():
-    global births
-    births += 1
-
-
-def births_so_far():
-    return births
+cpdef int explain_open_steps() except -1:
+    """A birth has reached user code, which accounts for any NaN in the calls around it."""
+    cdef Step step
+    for step in steps_from(program_frame()) if waiting else ():
+        step.explained = True
+    return 0

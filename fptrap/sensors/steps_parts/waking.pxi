@@ -16,10 +16,12 @@ cdef void wake_now(int may_hold_operands) noexcept:
     # On 3.11 an allocation can start a collection, and with it any finalizer.
     cdef bint collecting = PyGC_Disable()
     PyErr_Fetch(&kind, &value, &traceback)
+    fp_extend_recursion(PyThreadState_Get(), HEADROOM)
     try:
         wake(may_hold_operands)
     except BaseException:
         pass  # Out of memory. The event stays in the pool for the next wake-up.
+    fp_extend_recursion(PyThreadState_Get(), -HEADROOM)
     PyErr_Restore(kind, value, traceback)
     if collecting:
         PyGC_Enable()
@@ -33,7 +35,7 @@ cdef int wake(bint may_hold_operands) except -1:
         # A debugger's or profiler's own arithmetic. The hooks will re-arm once it is done.
         _fenv.own_events()
         while frame is not None:
-            hooks.expect_instruction(frame, frame_map(frame), -1)
+            hooks.expect_after_callback(frame, frame_map(frame))
             frame = frame.f_back
         return 0
     collect(frame, -1, may_hold_operands)
@@ -42,10 +44,16 @@ cdef int wake(bint may_hold_operands) except -1:
 
 
 cdef int wake_soon(void *unused) noexcept:
-    for frame in hooks.innermost_frames():
-        frame = program_frame(frame)
-        if frame is not None:
-            hooks.expect_instruction(frame, frame_map(frame), -1)
-            wait(frame, NEXT)
-    hooks.expect_in_all_threads()
+    if fp_is_finalizing():
+        return 0
+    fp_extend_recursion(PyThreadState_Get(), HEADROOM)
+    try:
+        for frame in hooks.innermost_frames():
+            frame = program_frame(frame)
+            if frame is not None:
+                hooks.expect_instruction(frame, frame_map(frame), -1)
+                wait(frame, NEXT)
+        hooks.expect_in_all_threads()
+    finally:
+        fp_extend_recursion(PyThreadState_Get(), -HEADROOM)
     return 0
