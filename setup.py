@@ -35,7 +35,7 @@ C_SOURCES = {
     "fptrap._fenv": [*sensor_sources(), FRAMES],
     "fptrap.atomic": [FRAMES],
     "fptrap.cpython.bytecode": [FRAMES],
-    "fptrap.cpython.hooks": [PACKAGE / "cpython/tracing.c"],
+    "fptrap.cpython.hooks": [PACKAGE / "cpython/tracing.c", FRAMES],
     "fptrap.sensors.steps": [FRAMES],
 }
 

@@ -118,6 +118,10 @@ def stored_values(frame: FrameType, offset: int) -> list[object]:
     return values
 
 
+def is_starred_call(code: CodeType, offset: int) -> bool:
+    return _instructions(code)[_index(code, offset)].name == "CALL_FUNCTION_EX"
+
+
 def callee_name(code: CodeType, offset: int) -> str | None:
     """The last name in what a call calls: "where" for `np.where(...)`."""
     mapped = code_map(code)

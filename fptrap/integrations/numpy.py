@@ -110,6 +110,7 @@ def _register_masked() -> None:
 
 
 values.register(np.ndarray, _view_array)
+values.register(np.generic, lambda _: None)
 for _scalar in (np.float16, np.float32, np.longdouble, np.complex64, np.clongdouble):
     values.register(_scalar, functools.partial(of_buffer, base=_scalar))
 values.register_constants(np.nan, np.inf)

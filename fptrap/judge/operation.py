@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import _operator
-import functools
+from collections.abc import Callable
 from types import BuiltinMethodType, MethodType
+from typing import Any, Generic, TypeVar
 
 from fptrap import integrations, values
 from fptrap._arrays import Array
@@ -31,26 +32,39 @@ _FUNCTIONS = {
     )
 }
 
+_Value = TypeVar("_Value")
+
+
+class _cached(Generic[_Value]):
+    """As functools.cached_property, whose lock on 3.11 would hang the child of a fork."""
+
+    def __init__(self, compute: Callable[[Any], _Value]) -> None:
+        self.compute = compute
+
+    def __get__(self, instance: object, owner: type) -> _Value:
+        value = vars(instance)[self.compute.__name__] = self.compute(instance)
+        return value
+
 
 class Operation:
     def __init__(self, step: Step, result: object) -> None:
         self.step = step
         self.role = step.map.role(step.offset)
         self.symbol = (step.map.symbol(step.offset) or "").removesuffix("=")
-        if self.role == Role.CALL and step.operands:
-            self.symbol = _FUNCTIONS.get(id(step.operands[0]), "")
+        if self.role == Role.CALL:
+            self.symbol = _FUNCTIONS.get(id(self.callee), "")
         if result is UNKNOWN and self.role in (Role.CALL, Role.OPERATOR):
             result = expressions.stored_values(step.frame, step.offset) or UNKNOWN
             result = result[0] if isinstance(result, list) and len(result) == 1 else result
         self.result = None if result is UNKNOWN else result
         self.has_result = result is not UNKNOWN
 
-    @functools.cached_property
+    @_cached
     def named(self) -> list[object]:
         """The values that the expression names; often more than its operands, and often less."""
         return self._without_callee(self._named)
 
-    @functools.cached_property
+    @_cached
     def _named(self) -> list[object]:
         return expressions.named_values(self.step.frame, self.step.offset)
 
@@ -59,10 +73,14 @@ class Operation:
         """Whether `inputs` are the very operands."""
         return self.step.operands is not None
 
-    @functools.cached_property
+    @_cached
     def inputs(self) -> list[object]:
         operands = self.step.operands
-        return self.named if operands is None else self._without_callee(operands)
+        if operands is not None:
+            return self._without_callee(operands)
+        if not expressions.is_starred_call(self.step.frame.f_code, self.step.offset):
+            return self.named
+        return [each for value in self.named for each in _unpacked(value)]
 
     @property
     def callee(self) -> object:
@@ -86,13 +104,19 @@ class Operation:
             return expressions.callee_name(self.step.frame.f_code, self.step.offset)
         return OPERATORS.get(self.symbol)
 
-    @functools.cached_property
+    @_cached
     def is_elementwise(self) -> bool:
         """Whether it is plain arithmetic, each element of which has its own operands."""
         if self.role == Role.CALL and not self.symbol:
             return any(each.is_elementwise(self.callee) for each in integrations.active)
         return self.role in (Role.OPERATOR, Role.CALL) and self.symbol != "@"
 
-    @functools.cached_property
+    @_cached
     def input_views(self) -> list[Array]:
         return [view for view in map(values.view, self.inputs) if view]
+
+
+def _unpacked(value: Any) -> list[object]:
+    if type(value) is dict:
+        return list(value.values())
+    return list(value) if type(value) is tuple or type(value) is list else [value]

@@ -180,7 +180,7 @@ def fault_of_a_thread_without_a_block_comes_at_the_exit():
         go.wait()
         log.append(HUGE * 10)
 
-    older = threading.Thread(target=work)
+    older = threading.Thread(target=work, daemon=True)
     older.start()
     with pytest.raises(FloatingPointFault) as caught, block():
         go.set()

@@ -91,6 +91,11 @@ def starred_call():
     return np.divide(*[ONES, GAPS])  # FAULT divbyzero
 
 
+def starred_call_passes_a_nan_on():
+    arguments = [ONES, MISSING]
+    return np.logaddexp(*arguments)
+
+
 def mapped_ufunc():
     results = []
     for value in map(np.log, (ONES, GAPS)):  # FAULT divbyzero
