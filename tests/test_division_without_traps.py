@@ -5,9 +5,10 @@ import signal
 import textwrap
 
 import pytest
+from support import compile_library, run_script
+
 from fptrap._fenv import CAN_SKIP_DIVISION
 from fptrap.cpython.bytecode import FRAMES_READABLE
-from support import compile_library, run_script
 
 pytestmark = pytest.mark.skipif(
     platform.machine() != "x86_64", reason="only x86 on POSIX signals an integer division"

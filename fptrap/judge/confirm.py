@@ -121,7 +121,7 @@ def _look_beyond_result(suspect: Suspect, operation: Operation, result: Search) 
     is_users = usercode.in_users_library(suspect.event)
     if operation.is_elementwise and not operation.has_result:
         suspect.confirmed = False  # The flag is all that there is to go by.
-        return None
+        return IN_INPUTS if Search(operation.inputs, suspect.bits & NAN).bad else None
     if operation.role not in (Role.CALL, Role.STORE) and not is_users:
         suspect.confirmed = operation.has_result
         return FINITE
