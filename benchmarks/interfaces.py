@@ -3,13 +3,10 @@
 Each figure is the least CPU time of several interleaved runs, child processes included.
 """
 
-import argparse
 import os
 import resource
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 SMALL_TESTS = """\
 import pytest
@@ -57,11 +54,3 @@ def rows(folder, rounds):
     cpu_seconds([*watched, "--fptrap-update-baseline"], folder)
     without, under = compare(scipy, watched, folder, rounds)
     yield "pytest, part of scipy.special, with a baseline", f"{under / without:.2f}x"
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, figure in rows(Path(scratch), parser.parse_args().rounds):
-            print(f"{name:50}{figure}", flush=True)

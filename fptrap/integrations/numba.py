@@ -5,6 +5,7 @@ from __future__ import annotations
 from llvmlite import binding
 from numba.core.dispatcher import Dispatcher
 from numba.np.ufunc.dufunc import DUFunc
+from numba.np.ufunc.gufunc import GUFunc
 
 from fptrap import _fenv, judge, values
 from fptrap.integrations.base import Integration
@@ -28,6 +29,6 @@ class _Numba(Integration):
 if _address := _fenv.replacement("PyEval_RestoreThread"):
     binding.add_symbol("PyEval_RestoreThread", _address)
 # A compiled function leads to the whole compiler, and to no data.
-for _compiled in (Dispatcher, DUFunc):
+for _compiled in (Dispatcher, DUFunc, GUFunc):
     values.register(_compiled, lambda _: None)
 integration = _Numba()

@@ -12,7 +12,7 @@ from fptrap.cpython.bytecode import Role
 from fptrap.judge import usercode
 from fptrap.judge.operation import Operation
 from fptrap.judge.suspect import Suspect
-from fptrap.sensors import instruction
+from fptrap.sensors import instruction, steps
 from fptrap.values import Floats, Search
 
 FINITE = "the result is finite"
@@ -52,9 +52,30 @@ def _confirm(suspect: Suspect, operation: Operation) -> str | None:
     if result.bad:
         suspect.carrier = result.bad[0]
         return _explained_by_inputs(suspect, operation, result.bad[0])
-    if not _is_birth(event, operation):
-        return PASSED_ON if event.kind == kinds.INVALID else FINITE
-    return _look_beyond_result(suspect, operation, result)
+    if _is_birth(event, operation):
+        reason = _look_beyond_result(suspect, operation, result)
+    else:
+        reason = PASSED_ON if event.kind == kinds.INVALID else FINITE
+    if reason and not result.saw_arrays and _may_fill_library_buffer(suspect, operation):
+        return None
+    return reason
+
+
+def _may_fill_library_buffer(suspect: Suspect, operation: Operation) -> bool:
+    """Libraries pass output buffers to their kernels, whatever those return.
+
+    No carrier is set, as the argument may as well be the user's input; following it will tell.
+    """
+    if operation.role != Role.CALL or steps.origin(operation.step.frame) != steps.Origin.LIBRARY:
+        return False
+    if _is_harmless(suspect.event) or _only_reads(operation):
+        return False
+    bits = SIGNED_NAN if suspect.bits == NAN else suspect.bits
+    return bool(Search(operation.inputs, bits, Floats.IN_LISTS, known={}).bad)
+
+
+def _only_reads(operation: Operation) -> bool:
+    return any(each.only_reads(operation.callee) for each in integrations.active)
 
 
 def _is_harmless(event: Event) -> bool:
@@ -125,8 +146,7 @@ def _look_beyond_result(suspect: Suspect, operation: Operation, result: Search) 
     if operation.role not in (Role.CALL, Role.STORE) and not is_users:
         suspect.confirmed = operation.has_result
         return FINITE
-    only_reads = any(each.only_reads(operation.callee) for each in integrations.active)
-    if only_reads or (result.saw_floats and not may_write(operation, suspect)):
+    if _only_reads(operation) or (result.saw_floats and not may_write(operation, suspect)):
         return FINITE
 
     # Where numbers were returned, the arguments are more likely inputs, whose NaNs are constants.

@@ -28,6 +28,10 @@ def cosine_distance_to_the_origin():
     return spatial.distance.cosine(np.zeros(3), np.ones(3))  # FAULT invalid
 
 
+def kernel_fills_a_buffer_of_the_library():
+    return spatial.distance.cdist(ROWS[:2] * 0, ROWS[:2], "cosine")  # FAULT invalid
+
+
 def sparse_matrix_holds_it():
     return (sparse.csr_array(ROWS * 1e300) * 1e300).data[:2]  # FAULT overflow
 
@@ -131,6 +135,15 @@ def numba_writes_into_an_argument():
     out = np.ones(3)
     _ratio_into(np.zeros(3), np.arange(3.0), out)  # FAULT invalid
     return out
+
+
+@numba.guvectorize(["(f8[:], f8[:])"], "(n)->(n)")
+def _shares(values, out):
+    out[:] = values / values.sum()
+
+
+def numba_generalised_ufunc():
+    return _shares(np.zeros(3))  # FAULT invalid
 
 
 def numba_compares_missing_values():
