@@ -201,7 +201,7 @@ def main():
     )
     parser.add_argument("ops", nargs="*", default=["*"], help="OpInfo names, such as 'linalg.*'")
     parser.add_argument("--dtype", action="append", choices=DTYPES, help="default: all")
-    parser.add_argument("--samples", type=int, default=2, help="most samples per op and dtype")
+    parser.add_argument("--samples", type=int, default=1, help="most samples per op and dtype")
     parser.add_argument("--json", action="store_true", help="print the counts as JSON")
     options = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -248,7 +248,7 @@ def test_disabled_covers_the_guards(watching):
 def test_every_op_is_trapped_or_guarded():
     pytest.importorskip("expecttest")
     script = f"{REPOSITORY}scripts/torch_sweep.py"
-    done = run_python(script, "--json", "--samples", "1", "--dtype", "float32", timeout=300)
+    done = run_python(script, "--json", "--dtype", "float32", timeout=300)
     tally = json.loads(done.stdout[done.stdout.index("{") :].splitlines()[0])
     assert tally["births"] > 1000
     assert (tally["missed"], tally["false_alarms"]) == ({}, {})

@@ -6,6 +6,7 @@ when it is used. So nodes are judged by their outputs, and events only add the k
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -129,6 +130,10 @@ class _Pass:
         if judge.has_events():
             self.last_events = judge.take_events()
 
+    @functools.cached_property
+    def older_nodes(self) -> set[Any]:
+        return {None, *self.nodes}
+
     @shielded
     def _pass_on_trace(self, outputs: Sequence[Any]) -> None:
         """The nodes that a node's formula made have the same forward line."""
@@ -137,7 +142,7 @@ class _Pass:
             new = [output.grad_fn for output in outputs if output is not None]
         while new and trace is not None:
             node = new.pop()
-            if node is not None and private.STACK_KEY not in node.metadata:
+            if node not in self.older_nodes and private.STACK_KEY not in node.metadata:
                 node.metadata[private.STACK_KEY] = trace
                 new += [following for following, _ in node.next_functions]
 
@@ -184,8 +189,7 @@ class _Pass:
     def _describe(
         self, node: Any, event: Event, incoming: Sequence[Any], summed: bool
     ) -> facts.Facts:
-        output = view(event.value)
-        assert output
+        output = _view(event.value)
         found: facts.Facts = {"dtype": output.dtype} | (event.facts or {})
         facts.add_node(found, node.name(), facts.trace_of(node))
         gradients = [each for each in map(_view, incoming) if each]
@@ -267,7 +271,7 @@ class _Pass:
         return not seen.isdisjoint(ends)
 
 
-def _view(gradient: torch.Tensor | None) -> Any:
+def _view(gradient: Any) -> Any:
     return None if gradient is None else view(gradient)
 
 

@@ -74,8 +74,6 @@ class _Marks:
         self.devices: dict[str, _Device] = {}
         #: Whether an optimizer is at work, which reads numbers that it keeps on the host.
         self.stepping = False
-        #: How many times the host has waited for the marks.
-        self.reads = 0
         self._known_devices: dict[str, _Device] = {}
         self._buffers: dict[tuple[object, ...], _Buffer] = {}
         self._passes: list[Backward] = []
@@ -271,10 +269,9 @@ class _Marks:
         del self._passes[-1:]
 
     def _read(self) -> None:
-        buffers = [buffer for buffer in self._buffers.values() if buffer.used]
-        self.reads += bool(buffers)
-        for buffer in buffers:
-            buffer.read()
+        for buffer in self._buffers.values():
+            if buffer.used:
+                buffer.read()
         items, self._items = self._items, []
         self._lineage.follow(items)
 

@@ -10,9 +10,9 @@ import sys
 import weakref
 from _thread import get_ident
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.autograd.profiler import record_function
@@ -31,7 +31,7 @@ from fptrap.integrations.torch.scaling import scaling
 @dataclass
 class _History:
     steps: int = 0
-    names: dict[int, str] = field(default_factory=dict)
+    names: dict[int, str] | None = None
 
 
 _histories: weakref.WeakKeyDictionary[Optimizer, _History] = weakref.WeakKeyDictionary()
@@ -69,7 +69,8 @@ def _name(optimizer: Optimizer, group: dict[str, Any], position: int) -> str | N
     if "param_names" in group:
         return str(group["param_names"][position])
     history = _histories[optimizer]
-    history.names = history.names or facts.parameter_names() or {0: ""}
+    if history.names is None:
+        history.names = facts.parameter_names()
     return history.names.get(id(group["params"][position]))
 
 
@@ -148,7 +149,7 @@ def _after_step() -> None:
 def _enter(original: Callable[..., Any], record: record_function) -> Any:
     caller = sys._getframe(2)
     if caller.f_code is private.STEP_CODE and judge.watching():
-        _before_step(variable(caller, "self"))
+        _before_step(cast(Optimizer, variable(caller, "self")))
         try:
             judge.raise_pending()
         except BaseException:
