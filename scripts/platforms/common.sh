@@ -29,7 +29,7 @@ private_apt() {
 install_wheels() { # folder, Python version, platform tags
     "$PYTHON" -m pip install -q --upgrade --target "$1" --python-version "$2" --only-binary :all: \
         $(printf -- '--platform %s ' "${@:3}") \
-        Cython setuptools psutil rich numpy pytest hypothesis
+        Cython setuptools psutil rich "${NUMPY:-numpy}" pytest hypothesis
 }
 
 # Build a copy of the checkout with the given Python, and go there.
@@ -38,7 +38,7 @@ build_copy() {
     (cd "$CHECKOUT" && git ls-files -coz --exclude-standard | tar -c --null --ignore-failed-read -T -) |
         tar -x -C source
     cd source
-    # Translating to C is the same everywhere, and slow under an emulator.
+    # This also translates to C, which is slow under an emulator.
     "$PYTHON" setup.py -q egg_info
     "$1" setup.py -q build_ext -i
     export PYTHONPATH=$PWD

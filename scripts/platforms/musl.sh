@@ -36,7 +36,9 @@ if [ ! -e ready ]; then
         build libffi --disable-shared --disable-docs --disable-multi-os-directory
         build python3.11 --without-ensurepip --disable-test-modules OPT=-DNDEBUG
     )
-    install_wheels "$PREFIX/lib/python3.11/site-packages" 3.11 musllinux_1_{1,2}_x86_64
+    # NumPy's newer wheels crash on import under Debian 12's musl, with or without fptrap.
+    NUMPY="numpy==2.1.3" install_wheels "$PREFIX/lib/python3.11/site-packages" 3.11 \
+        musllinux_1_{1,2}_x86_64
     touch ready
 fi
 
