@@ -17,6 +17,7 @@ from fptrap.values import Floats, Search
 
 FINITE = "the result is finite"
 PASSED_ON = "an existing NaN or Inf was compared or converted"
+FROM_INF = "it follows from an Inf of the same call"
 IN_INPUTS = "the inputs already held what the result shows"
 
 
@@ -28,7 +29,7 @@ def confirm(suspects: list[Suspect], operation: Operation) -> dict[Suspect, str 
         is_candidate = infinity.bits == INF and reasons[infinity] in (None, FINITE)
         if is_candidate and not reasons[nan] and _is_made_from_inf(nan, operation):
             infinity.bits, infinity.carrier = NAN | INF, nan.carrier
-            reasons[infinity], reasons[nan] = None, "it follows from an Inf of the same call"
+            reasons[infinity], reasons[nan] = None, FROM_INF
     return reasons
 
 

@@ -140,12 +140,12 @@ def _note_birth(suspect: Suspect, operation: Operation) -> None:
         suspect.facts.setdefault("operation", operation.name)
     if suspect.carrier:
         suspect.born_in = type(suspect.carrier.owner)
-        if verdict.needs_facts(suspect):
-            if suspect.event.cause != Cause.VALUE:
-                seen = facts.of_operation(operation, suspect.carrier, suspect.bits)
-                suspect.facts = seen | suspect.facts
-            if suspect.kind == kinds.INVALID:
-                suspect.infinite_inputs = confirm.infinite_inputs(operation, suspect.carrier)
+        shown = verdict.needs_facts(suspect)
+        if shown and suspect.event.cause != Cause.VALUE:
+            seen = facts.of_operation(operation, suspect.carrier, suspect.bits)
+            suspect.facts = seen | suspect.facts
+        if suspect.kind == kinds.INVALID and (shown or not follow.is_user(operation.step.frame)):
+            suspect.infinite_inputs = confirm.infinite_inputs(operation, suspect.carrier)
     _describe(suspect, operation.step.frame)
 
 

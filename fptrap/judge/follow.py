@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from types import CodeType, FrameType
 
-from fptrap import integrations, scope
+from fptrap import integrations, kinds, scope
 from fptrap._arrays import INF, NAN
 from fptrap.cpython import expressions
 from fptrap.cpython.bytecode import FRAMES_READABLE, FREE_THREADED, Role, code_map
@@ -54,8 +54,20 @@ def begin(suspect: Suspect, step: Step) -> None:
     if suspect.call.bits & suspect.bits and not _is_plain_arithmetic(entry, caller):
         suspect.confirmed = False
         verdict.contain(suspect, confirm.IN_INPUTS)
+    elif cause := _earlier_inf(suspect, step.frame):
+        cause.bits |= NAN
+        verdict.contain(suspect, confirm.FROM_INF)
     else:
         _add(steps.wait(step.frame, Until.EXIT), suspect)
+
+
+def _earlier_inf(suspect: Suspect, frame: FrameType) -> Suspect | None:
+    """The birth in the same library call whose Inf this NaN was made from."""
+    for step in steps.steps_from(frame) if suspect.infinite_inputs else ():
+        for other in step.suspects:
+            if other.call is suspect.call and other.kind != kinds.INVALID and not other.settled:
+                return other
+    return None
 
 
 def _inputs_of(entry: FrameType, caller: FrameType | None, suspect: Suspect) -> LibraryCall:

@@ -10,7 +10,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 from cpython.exc cimport PyErr_Fetch, PyErr_Restore
 from cpython.object cimport Py_TYPE, PyObject
 from cpython.type cimport PyType_IsSubtype
-from libc.string cimport strcmp
+from libc.string cimport strcmp, strncmp
 
 from .. cimport _fenv, values
 from .._arrays cimport INF, NAN
@@ -61,6 +61,7 @@ include "steps_parts/origins.pxi"
 include "steps_parts/waiting.pxi"
 include "steps_parts/sensing.pxi"
 include "steps_parts/polling.pxi"
+include "steps_parts/owing.pxi"
 include "steps_parts/tallies.pxi"
 include "steps_parts/routing.pxi"
 include "steps_parts/waking.pxi"

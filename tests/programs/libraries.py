@@ -20,6 +20,10 @@ def filter_turns_its_inf_into_nan():
     return signal.lfilter([1.0], [1.0, -4.0, 5.0, -3.0], np.ones(5000))[-1]  # FAULT overflow
 
 
+def solver_turns_its_inf_into_nan():
+    return sparse.linalg.cg(np.zeros((2, 2)), np.ones(2), maxiter=3)  # FAULT divbyzero
+
+
 def zscore_of_a_constant():
     return stats.zscore(np.zeros(5))  # FAULT invalid
 

@@ -103,6 +103,17 @@ def mapped_ufunc():
     return results
 
 
+def vectorize_still_warns_of_its_callbacks_flags():
+    def scale(value):
+        return value * HUGE  # FAULT overflow
+
+    def logarithm(value):
+        return np.log(value)  # FAULT divbyzero
+
+    larger = np.vectorize(lambda value: value > 1)
+    return np.vectorize(scale)([1.0, 9.0, 1.0]), np.vectorize(logarithm)(GAPS), larger(MISSING)
+
+
 def absorbed_by_comparison():
     return (ONES / GAPS > 1).sum()  # FAULT divbyzero
 

@@ -66,6 +66,7 @@ cdef int prepare(frame, CodeMap mapped, int offset) except -1:
         ]
     cdef Step step = wait(frame, NEXT, offset)
     step.operands, step.checked, step.unflagged = operands, checked, unflagged
+    step.calls_ufunc = polled_flags and is_ufunc(callee_of(frame, instruction))
     return 0
 
 
@@ -79,6 +80,19 @@ cdef inline bint needs_operands(CodeMap mapped, Instruction *instruction) noexce
 
 cdef inline bint follows_arithmetic(CodeMap mapped, Instruction *instruction) noexcept:
     return instruction.previous >= 0 and mapped.units[instruction.previous].computes
+
+
+cdef object callee_of(frame, Instruction *about_to_run):
+    """This is known for a starred call too, whose arguments are not."""
+    if about_to_run.role != CALL or about_to_run.base < 0:
+        return None
+    cdef PyObject *callee = fp_frame_slot(<PyFrameObject *>frame, about_to_run.base)
+    callee = callee or fp_frame_slot(<PyFrameObject *>frame, about_to_run.base + 1)
+    return <object>callee if callee else None
+
+
+cdef inline bint is_ufunc(callee) noexcept:
+    return not strcmp(Py_TYPE(callee).tp_name, "numpy.ufunc")
 
 
 cdef bint hides_flags(Instruction *instruction, list operands) except -1:

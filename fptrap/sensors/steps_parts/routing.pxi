@@ -9,6 +9,9 @@ cdef class Router(hooks.Listener):
         if mapped.ours or _fenv.is_paused():
             return None
         error = None
+        if owing_steps and follows_arithmetic(mapped, instruction):
+            if numpy_cleared_flags(frame, mapped, instruction):
+                note_swept(frame, 0, True)
         if _fenv.needs_attention() or (polled_flags and follows_arithmetic(mapped, instruction)):
             error = sense(frame, 2 * instruction.previous if instruction.previous >= 0 else offset)
         if mapped.waiters or FP_FREE_THREADED:  # Without a GIL the count may be off.
@@ -39,6 +42,8 @@ cdef class Router(hooks.Listener):
         error = None
         if _fenv.needs_attention() or (polled_flags and _fenv.fetestexcept(polled_flags)):
             error = sense(frame.f_back or frame, -1)
+        if owing_steps:
+            note_swept(frame, 0, False)
         if error is not None or not waiting or origin(frame) != USER:
             return error
         cdef Step step
@@ -93,6 +98,8 @@ cdef class Router(hooks.Listener):
             error = failure if error is None else error
             if step.delivery is not None and program_frame(frame.f_back) not in (None, frame):
                 wait(program_frame(frame.f_back), NEXT).delivery = step.delivery
+        if owing_steps:
+            give_back(frame)
         return error
 
     cdef object failed(self, failure):

@@ -46,6 +46,7 @@ cdef object sense(frame, int offset):
     cdef int flags = _fenv.sweep_flags(polled_flags) if polled_flags else 0
     if flags:
         swept.flags = swept_flags() | flags
+        note_swept(frame, flags, False)
         tie(frame, offset, False).events.extend(_fenv.flag_events(flags))
     if not _fenv.needs_attention():
         return None

@@ -138,8 +138,7 @@ cdef bint is_plain_function(Instruction *instruction, list operands) except -1:
     callee = operands[0]
     if type(callee) is BuiltinFunctionType:
         return callee.__module__ in ("math", "builtins")
-    cdef bint is_ufunc = not strcmp(Py_TYPE(callee).tp_name, "numpy.ufunc")
-    return is_ufunc and not hides_flags(instruction, operands)
+    return is_ufunc(callee) and not hides_flags(instruction, operands)
 
 
 cdef int unmute(Step step) except -1:

@@ -11,6 +11,7 @@ cpdef enum Until:
     HANDLER
 
 cdef dict waiting = {}
+cdef Py_ssize_t owing_steps = 0
 
 
 cdef class Step:
@@ -32,6 +33,9 @@ cdef class Step:
     #: What to raise in the frame: an object whose take() gives the exception once.
     cdef public object delivery
     cdef public object memo
+    # Whether it calls a ufunc, and the flags that were taken from that one's callbacks.
+    cdef bint calls_ufunc
+    cdef int owed
     # Whether it runs without traps, and the state to go back to.
     cdef bint muted
     cdef unsigned unmuted
@@ -75,6 +79,7 @@ def wait_in_other_thread(frame, Until until):
 
 
 cdef int remove(Step step) except -1:
+    global owing_steps
     cdef list steps = waiting.get(step.frame)
     if step.muted:
         unmute(step)
@@ -85,6 +90,7 @@ cdef int remove(Step step) except -1:
     else:
         steps.remove(step)
     step.map.waiters -= 1
+    owing_steps -= step.owed != 0
     if step.until == HANDLER:
         code = step.frame.f_code
         fp_code_set_exception_table(<PyCodeObject *>code, step.memo)
