@@ -2,6 +2,8 @@
 
 from collections import deque
 
+cimport cython
+
 from . import kinds
 
 
@@ -94,6 +96,7 @@ def feraiseexcept(int flags):
     return redirected(flags) if redirected else c_feraiseexcept(flags)
 
 
+@cython.freelist(8)
 cdef class Event:
     """A sensor's "look now": something of one kind happened within one Python instruction.
 
@@ -146,8 +149,20 @@ cdef class Event:
 cdef str EXECUTABLE = None
 
 
+cdef tuple KINDS = tuple(BITS)
+cdef int[5] KIND_BITS = list(BITS.values())
+
+
 cdef list flag_events(int flags):
-    return [Event(kind, cause=FLAG) for kind, bit in (<dict>BITS).items() if flags & <int>bit]
+    cdef list events = []
+    cdef Event event
+    cdef int index
+    for index in range(len(KINDS)):
+        if flags & KIND_BITS[index]:
+            event = Event.__new__(Event)
+            event.kind, event.cause = KINDS[index], FLAG
+            events.append(event)
+    return events
 
 
 cdef int add_events(list events, fp_event *raw) except -1:

@@ -7,6 +7,7 @@ import sys
 from _thread import _local
 from types import BuiltinFunctionType, FunctionType, MethodType
 
+cimport cython
 from cpython.exc cimport PyErr_Fetch, PyErr_Restore
 from cpython.object cimport Py_TYPE, PyObject
 from cpython.type cimport PyType_IsSubtype

@@ -9,6 +9,8 @@ cdef class Router(hooks.Listener):
         if mapped.ours or _fenv.is_paused():
             return None
         error = None
+        if brief.frame is frame and instruction != mapped.at(brief.offset):
+            end_brief(top_of_stack(frame, instruction))
         if owing_steps and follows_arithmetic(mapped, instruction):
             if numpy_cleared_flags(frame, mapped, instruction):
                 note_swept(frame, 0, True)
@@ -120,10 +122,12 @@ cdef class Router(hooks.Listener):
         return follows_arithmetic(mapped, instruction)
 
     cdef bint waits_for(self, frame) except -1:
-        return frame in waiting or (muting_credit and frame_map(frame).has_muted)
+        return frame in waiting or frame is brief.frame or (
+            muting_credit and frame_map(frame).has_muted
+        )
 
     cdef bint is_idle(self) noexcept:
-        return not waiting and not muting_credit
+        return not waiting and not muting_credit and brief.frame is None
 
 
 cdef bint shows_result(Instruction *instruction, Instruction *reached) noexcept:

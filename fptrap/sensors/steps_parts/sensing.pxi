@@ -41,12 +41,21 @@ cdef int collect(frame, int offset, bint inside) except -1:
     return 0
 
 
+cdef int sweep(frame) except -1:
+    cdef int flags = _fenv.sweep_flags(polled_flags)
+    if flags:
+        if flags & ~getattr(swept, "flags", 0):
+            swept.flags = swept_flags() | flags
+        note_swept(frame, flags, False)
+    return flags
+
+
 cdef object sense(frame, int offset):
     """Collect what the sensors have seen up to the instruction at `offset`, and re-arm them."""
-    cdef int flags = _fenv.sweep_flags(polled_flags) if polled_flags else 0
+    if brief.frame is frame:
+        end_brief(UNKNOWN)
+    cdef int flags = sweep(frame) if polled_flags else 0
     if flags:
-        swept.flags = swept_flags() | flags
-        note_swept(frame, flags, False)
         tie(frame, offset, False).events.extend(_fenv.flag_events(flags))
     if not _fenv.needs_attention():
         return None

@@ -118,6 +118,12 @@ cdef int mute(frame, CodeMap mapped, int offset) except -1:
     cdef list operands = mapped.operands(frame, offset)
     if not operands:
         return 0
+    if instruction.role != CALL and brief.frame is None and not (FP_FREE_THREADED or blind):
+        if are_plain_numbers(frame, instruction):
+            brief.frame, brief.map, brief.offset, brief.operands = frame, mapped, offset, operands
+            hooks.expect_instruction(frame, mapped, 2 * instruction.next)
+            brief.unmuted = 0 if polled_flags else _fenv.mute()
+            return 0
     for operand in operands[instruction.role == CALL:]:
         if not (type(operand) is float or type(operand) is int or is_numpy_float(operand)):
             return 0
@@ -127,6 +133,28 @@ cdef int mute(frame, CodeMap mapped, int offset) except -1:
     step.operands = operands
     if not polled_flags and not step.muted:
         step.muted, step.unmuted = True, _fenv.mute()
+    return 0
+
+
+# One step serves all muted arithmetic on Python numbers, since no thread can come between.
+cdef Step brief = Step.__new__(Step)
+cdef dict brief_events = {}
+
+
+cdef int end_brief(result) except -1:
+    cdef int flags = sweep(brief.frame) if polled_flags else _fenv.unmute(brief.unmuted)
+    cdef Step step
+    try:
+        if flags:
+            brief.events = brief_events.get(flags) or brief_events.setdefault(
+                flags, _fenv.flag_events(flags)
+            )
+        if flags and (result is UNKNOWN or not count_as_repeat(brief, result)):
+            step = wait(brief.frame, NEXT, brief.offset)
+            step.operands = brief.operands
+            step.events.extend(_fenv.flag_events(flags))
+    finally:
+        brief.frame = None
     return 0
 
 

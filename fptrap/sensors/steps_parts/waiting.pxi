@@ -14,6 +14,7 @@ cdef dict waiting = {}
 cdef Py_ssize_t owing_steps = 0
 
 
+@cython.freelist(8)
 cdef class Step:
     """One run of one instruction, or of one frame, whose outcome the judge wants to see."""
 
