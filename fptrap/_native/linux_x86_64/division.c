@@ -47,7 +47,8 @@ int fp_skip_division(void *raw_context, int *skips, fp_division_reporter report)
     greg_t *registers = context->uc_mcontext.gregs;
     struct fp_operation operation;
     struct fp_x86 instruction = {&operation};
-    if (!fp_decode(context, &instruction) || operation.map != 0)
+    /* neg, mul and test share the opcode, and an emulator may give the address of one of those. */
+    if (!fp_decode(context, &instruction) || operation.map != 0 || (instruction.reg & 6) != 6)
         return 0;
     if (*skips == MOST_SKIPS) {
         ssize_t unused = write(STDERR_FILENO, endless, sizeof endless - 1);
