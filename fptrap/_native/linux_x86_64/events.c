@@ -57,6 +57,9 @@ void fp_publish(struct fp_event *event)
 static int requested_call(void *unused)
 {
     call_requested = 0;
+    /* No hook runs between a debugger's own trap and the line that it has stopped at. */
+    if (fp_in_callback(PyThreadState_Get()) && !fp_thread.paused && !fp_thread.loading)
+        fp_rearm();
     for (int slot = 0; slot < used; slot++)
         if (states[slot] == READY)
             return fp_process.wakers.soon(NULL);
@@ -73,11 +76,12 @@ void fp_wake(int may_hold_operands)
         fp_thread.paused++;
         fp_process.wakers.now(may_hold_operands);
         fp_thread.paused--;
-        return;
-    }
-    /* Waiting for the GIL here could deadlock: the interrupted code may hold locks. */
-    if (thread)
+        if (!fp_in_callback(thread))
+            return;
+    } else if (thread) {
+        /* Waiting for the GIL here could deadlock: the interrupted code may hold locks. */
         fp_process.wakers.without_gil();
+    }
     if (!atomic_exchange(&call_requested, 1) && fp_call_soon(fp_process.interpreter, requested_call))
         call_requested = 0;
 }
