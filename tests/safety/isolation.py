@@ -23,6 +23,10 @@ def library_path():
     """hazards.c, compiled once for all children."""
     if "HAZARDS_LIBRARY" in os.environ:
         return os.environ["HAZARDS_LIBRARY"]
+    if sys.platform != "linux":
+        import pytest
+
+        pytest.skip("the hazards are those of Linux")
     folder = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, folder)
     source = (HERE / "hazards.c").read_text()

@@ -1,0 +1,189 @@
+"""Put fptrap under load, and count crashes, hangs and lost sites.
+
+    python scripts/load.py --minutes 10
+
+Each round is a process in which all the loads run at once under one watch. It then exits while
+daemon threads go on faulting. Linux on x86-64 only.
+"""
+
+import argparse
+import collections
+import contextlib
+import faulthandler
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "tests/safety"))
+
+import isolation
+
+import fptrap
+
+THREADS = 64
+BIG = 1e308
+#: A round that overruns by this much counts as a hang.
+GRACE_SECONDS = 90
+
+
+class Round:
+    def __init__(self, backend, seconds):
+        self.backend, self.end = backend, time.monotonic() + seconds
+        self.native = isolation.library()
+        self.plugin = os.path.abspath(isolation.copy_of_library(".")).encode()
+        self.done, self.problems = [], []
+
+    def block(self, kind="overflow,divbyzero,invalid"):
+        return fptrap.enabled(kind, on_fault="record", backend=self.backend)
+
+    def expect(self, name, call, kind):
+        """Make one fault in a block of this thread's own, and see that it arrives there."""
+        with self.block() as watch:
+            call()
+        if kind not in isolation.kinds(watch):
+            self.problems.append(f"lost site: {name}")
+        self.done.append(name)
+
+    def in_threads(self, count, target):
+        threads = [threading.Thread(target=target) for _ in range(count)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+    def storm(self):
+        together = threading.Barrier(THREADS)
+
+        def fault():
+            together.wait()
+            return self.native.zero_by_zero_d()
+
+        self.in_threads(THREADS, lambda: self.expect("faults in 64 threads", fault, "invalid"))
+
+    def come_and_go(self):
+        self.native.in_new_threads(3)
+        with self.block("underflow"):  # A new kind has every thread signalled.
+            self.in_threads(3, int)
+        self.expect("armings", lambda: BIG * 10.0, "overflow")
+
+    def fork(self):
+        if not (child := os.fork()):
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(GRACE_SECONDS // 2)
+            try:
+                self.problems.clear()
+                self.expect("forks", lambda: self.native.one_by_zero_d(), "divbyzero")
+                os._exit(len(self.problems))
+            finally:
+                os._exit(2)
+        if status := os.waitpid(child, 0)[1]:
+            self.problems.append(f"forked child: exit code {os.waitstatus_to_exitcode(status)}")
+        self.done.append("forks")
+
+    def load_and_unload(self):
+        call = self.native.call_plugin_d
+        call(self.plugin, b"in_thread_born_blocking_d")
+        self.expect("dlopens", lambda: call(self.plugin, b"zero_by_zero_d"), "invalid")
+
+    def recurse(self):
+        def descend():
+            try:
+                return descend()
+            except RecursionError:
+                return BIG * 10.0
+
+        self.expect("faults at the recursion limit", descend, "overflow")
+
+    def small_stack(self):
+        self.expect("faults on a 32 KiB stack", lambda: self.native.one_by_zero_d(), "divbyzero")
+
+    def interrupt(self):
+        # This comes first because importlib can leak its locks if it is interrupted.
+        self.expect("interrupts", lambda: self.native.one_by_zero_d(), "divbyzero")
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 2e-3))
+            give_up = time.monotonic() + GRACE_SECONDS / 3
+            while time.monotonic() < give_up:
+                with self.block():
+                    self.native.one_by_zero_d()
+            self.problems.append("lost KeyboardInterrupt")
+
+    def repeat(self, load):
+        try:
+            load()
+            while time.monotonic() < self.end:
+                load()
+                time.sleep(0.001)
+        except BaseException as error:
+            self.problems.append(f"{load.__name__}: {error!r}")
+
+    def run(self):
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        sys.setswitchinterval(2e-4)
+        fptrap.enable(on_fault="record", backend=self.backend)
+        loads = self.storm, self.come_and_go, self.fork, self.load_and_unload, self.recurse
+        threads = [threading.Thread(target=self.repeat, args=[load]) for load in loads]
+        threading.stack_size(32768)
+        small = threading.Thread(target=self.repeat, args=[self.small_stack])
+        small.start()
+        threading.stack_size(0)
+        for thread in threads:
+            thread.start()
+        self.repeat(self.interrupt)
+        for thread in (small, *threads):
+            thread.join()
+        print(json.dumps([collections.Counter(self.done), self.problems]), flush=True)
+        self.end = float("inf")
+        for load in (self.small_stack, self.native.in_new_thread_d, self.load_and_unload):
+            threading.Thread(target=self.repeat, args=[load], daemon=True).start()
+        time.sleep(0.02)
+
+
+def one_round(backend, seconds):
+    warnings.simplefilter("ignore", DeprecationWarning)  # fork with threads
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(seconds + GRACE_SECONDS - 5)
+    Round(backend, seconds).run()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--round", type=float, default=5, metavar="SECONDS")
+    options = parser.parse_args()
+    done, problems = collections.Counter(), collections.Counter()
+    end = time.monotonic() + 60 * options.minutes
+    while time.monotonic() < end or done["rounds"] < 2:
+        backend = ("trap", "flags", "trap")[done["rounds"] % 3]
+        done["rounds"] += 1
+        try:
+            result = isolation.run(
+                one_round,
+                backend=backend,
+                seconds=options.round,
+                timeout=options.round + GRACE_SECONDS,
+            )
+        except subprocess.TimeoutExpired as error:
+            problems[f"{backend}: hang"] += 1
+            print((error.stderr or b"").decode(), file=sys.stderr)
+            continue
+        if result.returncode or result.stderr:
+            problems[f"{backend}: exit code {result.returncode}, or output"] += 1
+            print(result.stderr, file=sys.stderr)
+        counts, found = json.loads(result.stdout or "[{}, []]")
+        done.update(counts)
+        problems.update(f"{backend}: {problem}" for problem in found)
+    for name, count in (*done.items(), *problems.items(), ("problems", problems.total())):
+        print(f"{count:>10,}  {name}")
+    return bool(problems)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
