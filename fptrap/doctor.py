@@ -11,7 +11,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fptrap import __version__, kinds
 from fptrap.cpython.bytecode import FRAMES_READABLE
@@ -113,7 +113,7 @@ def _answer(check: Callable[[], Finding], sender: Connection, log: str) -> None:
 
 def _in_child(check: Callable[[], Finding]) -> Finding:
     # Only a fork stays inside valgrind or an emulator, and it is their behaviour that matters.
-    context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "fork")
+    context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "fork")
     receiver, sender = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/stderr", "w+b") as log:
         child = context.Process(target=_answer, args=(check, sender, log.name))

@@ -1,3 +1,6 @@
+cimport cython
+
+
 cpdef enum Role:
     OTHER
     CALL
@@ -44,6 +47,7 @@ cdef struct Instruction:
     int credit
 
 
+@cython.final
 cdef class CodeMap:
     cdef Instruction *units
     cdef int size
@@ -58,8 +62,10 @@ cdef class CodeMap:
     cdef int analyse(self, code) except -1
     cdef int decode(self, const unsigned char *raw) except -1
     cdef bint spread_depth(self, int unit, int depth, int most) noexcept
-    cdef Instruction *at(self, int offset) noexcept
     cdef list operands(self, frame, int offset)
+
+    cdef inline Instruction *at(self, int offset) noexcept:
+        return &self.units[self.units[min(max(offset, 0) >> 1, self.size - 1)].head]
 
 
 cpdef CodeMap code_map(code)

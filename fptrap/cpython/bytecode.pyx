@@ -254,9 +254,6 @@ cdef class CodeMap:
                 unit, depth = end, depth + stack_effect(instruction, False)
         return True
 
-    cdef Instruction *at(self, int offset) noexcept:
-        return &self.units[self.units[min(max(offset, 0) >> 1, self.size - 1)].head]
-
     cdef list operands(self, frame, int offset):
         """The operands of the instruction that a frame is about to run or is inside of, if known.
 

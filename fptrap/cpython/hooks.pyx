@@ -257,7 +257,14 @@ cdef int fail_with(error) noexcept:
 # 3.11
 
 cdef int on_trace(PyFrameObject *raw_frame, int what, PyObject *argument) noexcept:
+    cdef CodeMap mapped
     frame = <object>raw_frame
+    if what == PyTrace_OPCODE and polling and not fp_is_finalizing():
+        # 3.11 cannot switch single instructions off, so most events are of no interest.
+        mapped = frame_map(frame)
+        if not (mapped.waiters or mapped.names_resize or mapped.has_muted):
+            if not listener.polls_at(mapped, PyFrame_GetLasti(raw_frame)):
+                return 0
     if what == PyTrace_OPCODE:
         error = tell(INSTRUCTION, raw_frame, PyFrame_GetLasti(raw_frame), None)
         if not polling and not listener.waits_for(frame):
