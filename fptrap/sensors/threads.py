@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from _thread import get_native_id
 
-from fptrap import _fenv
+from fptrap import _fenv, interrupts
 
 _SIGFPE_BIT = 1 << 7
 #: glibc lets no program block signal 32. It is blocked only while a thread starts or ends.
@@ -49,5 +49,6 @@ def _read(thread: int, name: str) -> bytes:
     try:
         with open(f"/proc/self/task/{thread}/{name}", "rb", buffering=0) as file:
             return file.read(8192)
-    except OSError:  # The thread has ended.
+    except OSError as error:  # The thread has ended. A TimeoutError is an OSError too.
+        interrupts.pass_on(error)
         return b""
