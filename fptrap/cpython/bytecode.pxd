@@ -41,7 +41,7 @@ cdef struct Instruction:
     bint muted
     # For the flags sensor: what was last called here, and whether its flags go unseen.
     void *callee
-    bint callee_hides_flags
+    int callee_hides_flags
     # For the hooks: switched off here, and how many idle events to sit out before that.
     bint disabled
     int credit

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 from typing import Any
 
@@ -11,6 +12,7 @@ from fptrap.integrations.base import Integration
 
 _DATA: Any = ctypes.Array.__base__
 _FUNCTION: Any = ctypes._CFuncPtr  # type: ignore[attr-defined]
+_FUNCTION_TYPE: Any = ctypes.CFUNCTYPE(ctypes.c_int)
 #: Reading a field of any other type could follow a wild pointer.
 _READABLE = (ctypes.c_float, ctypes.c_double, ctypes.c_longdouble, ctypes.Array, ctypes.Structure)
 
@@ -33,6 +35,15 @@ def _view(data: Any) -> Array | list[object] | None:
 class _Ctypes(Integration):
     def is_foreign(self, callee: object) -> bool:
         return issubclass(type(callee), _FUNCTION)
+
+    def hides_flags(self, callee: object) -> bool:
+        """Whether the function's library is linked against OpenMP."""
+        owners = _DATA._objects.__get__(callee) if self.is_foreign(callee) else None
+        for library in owners.values() if type(owners) is dict else ():
+            with contextlib.suppress(AttributeError):
+                if isinstance(library, ctypes.CDLL):
+                    return bool(_FUNCTION_TYPE(("omp_get_max_threads", library)))
+        return False
 
 
 values.register(_DATA, _view)

@@ -7,7 +7,7 @@ from numba.core.dispatcher import Dispatcher
 from numba.np.ufunc.dufunc import DUFunc
 from numba.np.ufunc.gufunc import GUFunc
 
-from fptrap import _fenv, judge, values
+from fptrap import _fenv, values
 from fptrap.integrations.base import Integration
 
 
@@ -19,10 +19,7 @@ class _Numba(Integration):
         return issubclass(type(callee), Dispatcher)
 
     def hides_flags(self, callee: object) -> bool:
-        # A kernel's result proves nothing, since kernels often store NaN for a missing value.
-        if self.is_foreign(callee) and vars(callee)["targetoptions"].get("parallel"):
-            judge.unwatched("the worker threads of parallel Numba functions")
-        return False
+        return self.is_foreign(callee) and bool(vars(callee)["targetoptions"].get("parallel"))
 
 
 # This serves what is compiled from now on. Older code is reached by a pending call, a bit later.

@@ -6,12 +6,15 @@ operations whose flags it cannot see, because they run in other threads or clear
 
 from __future__ import annotations
 
+import math
+
 from fptrap import integrations, kinds, scope, stacks
-from fptrap._arrays import INF, NAN, Array
+from fptrap._arrays import INF, NAN, SIGNED_NAN, Array
 from fptrap._fenv import Cause, Event
 from fptrap.judge import facts, follow, verdict
 from fptrap.judge.operation import Operation
 from fptrap.judge.suspect import Suspect
+from fptrap.sensors.steps import Hiding
 from fptrap.values import Floats, Search
 
 #: These give memory that nobody has written.
@@ -41,12 +44,30 @@ def check_thoroughly(operation: Operation) -> None:
     follow.reach_user(suspect, step)
 
 
-def hides_flags(callee: object) -> bool:
-    return any(integration.hides_flags(callee) for integration in integrations.active)
+def hides_flags(callee: object) -> Hiding:
+    for integration in integrations.active:
+        if integration.hides_flags(callee):
+            return Hiding.KERNEL if integration.is_foreign(callee) else Hiding.IN_RESULT
+    return Hiding.SHOWS_FLAGS
+
+
+def _kernel_events(operation: Operation, held_before: int) -> list[Event]:
+    """What is new in the result and the arguments of the user's parallel kernel."""
+    # Kernels store NaN for missing values. Where the CPU's own NaN has a sign, that tells.
+    infinite = math.inf
+    made = SIGNED_NAN if math.copysign(1, infinite - infinite) < 0 else NAN
+    events = []
+    for kind, bits, explained_by in ((kinds.NONFINITE, INF, NAN | INF), (kinds.INVALID, made, NAN)):
+        found = Search([operation.result, *operation.inputs], bits, known={}).bad
+        if found and not held_before & explained_by:
+            events.append(Event(kind, found[0].owner))
+    return events
 
 
 def hidden_events(operation: Operation) -> list[Event]:
     """The flags that a result shows to have been raised. They are then judged as any others."""
+    if operation.step.held_before is not None:
+        return _kernel_events(operation, operation.step.held_before)
     result = _bad_result(operation)
     if not result or not operation.is_exact:
         return []

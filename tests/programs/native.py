@@ -139,6 +139,16 @@ def older_openmp_pool_is_armed_for_each_block_and_silent_between():
         invert()
 
 
+def flags_backend_finds_an_openmp_workers_value():
+    def invert(last):
+        values = np.ones(1000)
+        values[-1] = last
+        library.in_workers(values.ctypes.data_as(POINTER(c_double)), values.size)
+
+    assert [fault.kind for fault in _faults(lambda: invert(0), backend="flags")] == ["nonfinite"]
+    assert not _faults(lambda: (invert(2), invert(np.nan)), backend="flags")
+
+
 def integer_division_is_raised_whatever_the_action():
     cases = (
         (lambda: library.quotient(7, 0), ZeroDivisionError, ["7", "0"]),

@@ -1,5 +1,11 @@
 # The hooks that stay on, for the flags backend and for thorough mode.
 
+cpdef enum Hiding:
+    # What a callee does with its flags, and so what has to be looked at.
+    SHOWS_FLAGS
+    IN_RESULT
+    KERNEL
+
 cdef int polled_flags = 0
 cdef bint thorough = False, polls_libraries = False
 # Whether neither traps nor flags work.
@@ -66,6 +72,8 @@ cdef int prepare(frame, CodeMap mapped, int offset) except -1:
         ]
     cdef Step step = wait(frame, NEXT, offset)
     step.operands, step.checked, step.unflagged = operands, checked, unflagged
+    if unflagged and instruction.role == CALL and instruction.callee_hides_flags == KERNEL:
+        step.held_before = holds(operands, NAN) | holds(operands, INF)
     step.calls_ufunc = polled_flags and is_ufunc(callee_of(frame, instruction))
     return 0
 
@@ -116,7 +124,7 @@ cdef bint hides_flags(Instruction *instruction, list operands) except -1:
             instruction.callee_hides_flags = judge.hides_flags(operands[0])
         finally:
             _fenv.resume(saved)
-    return instruction.callee_hides_flags
+    return instruction.callee_hides_flags != SHOWS_FLAGS
 
 
 cdef bint looks_bad(result) except -1:

@@ -155,7 +155,9 @@ cdef object finish(Step step, int offset):
     error = None
     if step.events and tallies and count_as_repeat(step, result):
         step.events = []
-    elif step.events or step.suspects or ((step.checked or step.unflagged) and looks_bad(result)):
+    elif step.events or step.suspects or step.held_before is not None or (
+        (step.checked or step.unflagged) and looks_bad(result)
+    ):
         error = ask(judge.completed, (step, result))
     if error is None and step.delivery is not None:
         if just_done or raising.same_handler(step.frame.f_code, step.offset, offset):

@@ -29,6 +29,8 @@ cdef class Step:
     cdef public bint checked
     #: Whether the instruction's flags cannot be seen, so that its result has to tell.
     cdef readonly bint unflagged
+    #: For a parallel kernel, which may write into its operands: the bits that they held before.
+    cdef readonly object held_before
     #: Whether a birth in a callback has been judged since it began.
     cdef readonly bint explained
     #: What to raise in the frame: an object whose take() gives the exception once.
