@@ -23,6 +23,8 @@ double ratio(double a, double b) { return a / b; }
 double guarded(double a, double b) { volatile double r = a / b; return b == 0 ? 0 : r; }
 void scale(double *x, int n, double by) { for (int i = 0; i < n; i++) x[i] /= by; }
 void move(struct point *p, double by) { p->x /= by; }
+double by_one_way(double a, double b) { return ratio(a, b) + 1; }
+double by_another(double a, double b) { return ratio(a, b) + 2; }
 void keep(double a, double b) { hidden = a / b; }
 double visit(double (*f)(double), double a, double b) { f(a / b); return 0; }
 double after_comparing(double a) {
@@ -78,6 +80,14 @@ def returned_value_names_the_c_line():
     frame = fault.native_stack[-1]
     assert (frame.library, frame.function) == ("native.so", "ratio")
     assert "double ratio" in SOURCE.splitlines()[frame.line - 1]
+
+
+def one_instruction_reached_two_ways_has_two_stacks():
+    for name in ("by_one_way", "by_another") * 2:
+        function = library[name]
+        function.restype = c_double
+        [fault] = _faults(lambda function=function: function(ONE, ZERO))
+        assert [frame.function for frame in fault.native_stack][-2:] == [name, "ratio"]
 
 
 def repaired_in_c_is_contained():

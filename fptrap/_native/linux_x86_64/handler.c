@@ -125,7 +125,7 @@ static void record(ucontext_t *context, int kinds)
         if (operation.decoded)
             fp_copy_operands(context, &instruction);
         event->operation = operation;
-        fp_unwind(event);
+        fp_unwind(event, context->uc_mcontext.gregs[REG_RSP]);
     }
     fp_publish(event);
 }
@@ -177,7 +177,7 @@ static int report_division(const struct fp_operation *operation, uintptr_t addre
     if (!event)
         return 0;
     event->operation = *operation;
-    fp_unwind(event);
+    fp_unwind(event, 0);
     fp_publish(event);
     return 1;
 }
@@ -306,7 +306,7 @@ int fp_install(const struct fp_wakers *wakers, int may_step)
         return 0;
     }
     fp_learn_register_layout();
-    fp_unwind(&(struct fp_event){.depth = 1});
+    fp_unwind(&(struct fp_event){.depth = 1}, 0);
     pthread_atfork(before_fork, in_forking_parent, in_forked_child);
     fp_process.libraries_changed = 1;
     return 1;

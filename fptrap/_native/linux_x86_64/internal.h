@@ -92,8 +92,8 @@ enum fp_cause fp_cause_of(const struct fp_operation *operation);
 void fp_learn_register_layout(void);
 void fp_copy_operands(const ucontext_t *context, const struct fp_x86 *instruction);
 
-/* unwind.c; signal-safe after its first call. */
-void fp_unwind(struct fp_event *event);
+/* unwind.c; signal-safe after its first call. The exact stack pointer, or 0, lets it reuse a stack. */
+void fp_unwind(struct fp_event *event, uintptr_t stack_pointer);
 void fp_unwind_lock(void);
 void fp_unwind_unlock(void);
 

@@ -75,7 +75,7 @@ static int is_pythons_own_wait(int call, uintptr_t address)
     struct fp_event walk = {.depth = 1, .addresses = {address}};
     uintptr_t bias;
     const char *libc = fp_library_at(address, &bias);
-    fp_unwind(&walk);
+    fp_unwind(&walk, 0);
     for (int depth = 1; depth < walk.depth; depth++)
         if (fp_library_at(walk.addresses[depth], &bias) != libc)
             return fp_in_standard_library(walk.addresses[depth]);

@@ -92,7 +92,7 @@ static int our_feraiseexcept(int raised)
         struct fp_event *event =
             fp_begin_event(kinds, FP_RAISED, (uintptr_t)__builtin_return_address(0) - 1);
         if (event) {
-            fp_unwind(event);
+            fp_unwind(event, (uintptr_t)__builtin_frame_address(0));
             fp_publish(event);
         }
         fp_resume(saved);

@@ -38,8 +38,20 @@ static void on_segv(int number, siginfo_t *info, void *context)
         raise(SIGSEGV);
 }
 
+/* Unwinding one of torch's stacks takes some 40 us, and healthy training traps at the same places
+   in every step. So stacks are kept with the place of each return address, and used again if all
+   of those still hold the same. Guarded by the lock. */
+struct known_stack {
+    uintptr_t stack_pointer;
+    int depth;
+    uintptr_t addresses[FP_NATIVE_DEPTH];
+    const uintptr_t *places[FP_NATIVE_DEPTH];
+};
+static struct known_stack known_stacks[256];
+
 struct walk {
     struct fp_event *event;
+    struct known_stack *known;
     int passed_ours;
 };
 
@@ -56,12 +68,39 @@ static _Unwind_Reason_Code visit(struct _Unwind_Context *context, void *argument
         walk->passed_ours = address == event->addresses[0];
         return _URC_NO_REASON;
     }
+    walk->known->places[event->depth] = (const uintptr_t *)_Unwind_GetCFA(context) - 1;
     event->addresses[event->depth++] = address;
     int last = event->depth == FP_NATIVE_DEPTH || fp_in_interpreter(address);
     return last ? _URC_END_OF_STACK : _URC_NO_REASON;
 }
 
-void fp_unwind(struct fp_event *event)
+__attribute__((no_sanitize("address"))) static int is_unchanged(const struct known_stack *known)
+{
+    for (int index = 1; index < known->depth; index++)
+        if (*known->places[index] - 1 != known->addresses[index])
+            return 0;
+    return 1;
+}
+
+static void find_stack(struct fp_event *event, uintptr_t stack_pointer)
+{
+    uintptr_t key = event->addresses[0] ^ stack_pointer;
+    struct known_stack *known = &known_stacks[key * 0x9e3779b97f4a7c15 >> 56];
+    int same_place = stack_pointer && known->stack_pointer == stack_pointer
+                     && known->addresses[0] == event->addresses[0];
+    known->stack_pointer = 0; /* in case of a jump out */
+    if (same_place && is_unchanged(known)) {
+        event->depth = known->depth;
+        memcpy(event->addresses, known->addresses, sizeof known->addresses);
+    } else {
+        _Unwind_Backtrace(visit, &(struct walk){event, known});
+        known->depth = event->depth;
+        memcpy(known->addresses, event->addresses, sizeof known->addresses);
+    }
+    known->stack_pointer = stack_pointer;
+}
+
+void fp_unwind(struct fp_event *event, uintptr_t stack_pointer)
 {
     if (event->in_interpreter)
         return;
@@ -74,7 +113,7 @@ void fp_unwind(struct fp_event *event)
     struct sigaction found;
     sigaction(SIGSEGV, &guard, &their_segv);
     if (!sigsetjmp(way_out, 0))
-        _Unwind_Backtrace(visit, &(struct walk){event});
+        find_stack(event, stack_pointer);
     sigaction(SIGSEGV, &their_segv, &found);
     if (found.sa_sigaction != on_segv) /* Somebody set a handler meanwhile. */
         sigaction(SIGSEGV, &found, NULL);
