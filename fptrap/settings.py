@@ -208,6 +208,8 @@ def _project_file(folder: str) -> tuple[str, int] | None:
     path = _nearest_pyproject(folder)
     try:
         return path, os.stat(path).st_mtime_ns
+    except TimeoutError:  # from a signal handler of the program's
+        raise
     except OSError:
         return None
 

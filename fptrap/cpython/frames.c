@@ -131,7 +131,8 @@ PyObject *fp_frame_variable(PyFrameObject *frame, PyObject *name)
     return NULL;
 #else
     PyObject *value = PyFrame_GetVar(frame, name);
-    if (!value)
+    /* Wording the NameError runs signal handlers, whose exceptions belong to the program. */
+    if (!value && PyErr_ExceptionMatches(PyExc_NameError))
         PyErr_Clear();
     return value;
 #endif

@@ -44,7 +44,7 @@ void fp_extend_recursion(PyThreadState *thread, int frames);
 const void *fp_frame_identity(PyFrameObject *frame);
 /* Borrowed, or NULL. The caller must know from the bytecode that the slot is in use. */
 PyObject *fp_frame_slot(PyFrameObject *frame, int slot);
-/* A new reference to a local or closure variable, or NULL with no error. Unlike f_locals it
+/* A new reference to a local or closure variable, or NULL if it is not set. Unlike f_locals it
    leaves no snapshot behind that would keep the values alive. */
 PyObject *fp_frame_variable(PyFrameObject *frame, PyObject *name);
 /* Whether C called this frame. If not, it took its arguments off its caller's stack. */

@@ -24,7 +24,7 @@ cdef extern from "fptrap/cpython/frames.h":
     void fp_extend_recursion(PyThreadState *thread, int frames)
     const void *fp_frame_identity(PyFrameObject *frame)
     PyObject *fp_frame_slot(PyFrameObject *frame, int slot)
-    PyObject *fp_frame_variable(PyFrameObject *frame, object name)
+    PyObject *fp_frame_variable(PyFrameObject *frame, object name) except? NULL
     bint fp_frame_called_by_c(PyFrameObject *frame)
     void fp_frame_point_at(PyFrameObject *frame, int offset)
     void fp_code_set_exception_table(PyCodeObject *code, object table)

@@ -109,6 +109,7 @@ cdef int expect_instruction(frame, CodeMap mapped, int offset) except -1:
         fp_trace_opcodes(<PyFrameObject *>frame, True)
         fp_trace_thread(PyThreadState_Get())
         return 0
+    monitor_globally(True)  # First, as it may bring about a table of tools.
     if offset < 0:
         mapped.credit = CODE_CREDIT
         monitor(frame, mapped, INSTRUCTIONS, mapped.any_disabled)
@@ -116,7 +117,7 @@ cdef int expect_instruction(frame, CodeMap mapped, int offset) except -1:
         instruction = mapped.at(offset)
         instruction.credit = CODE_CREDIT
         monitor(frame, mapped, INSTRUCTIONS, instruction.disabled)
-    return monitor_globally(True)
+    return 0
 
 
 cdef int expect_after_callback(frame, CodeMap mapped) except -1:
@@ -321,6 +322,20 @@ cdef int INSTRUCTIONS, EXITS, GLOBAL_EVENTS
 cdef PyMethodDef callbacks[6]
 
 
+# Once a second tool wants any event of a code object, CPython makes a table of the tools of each
+# instruction. It starts out empty, so the instruction events that were on have to be renewed.
+cdef extern from *:
+    """
+    #if PY_VERSION_HEX >= 0x030C0000 && PY_VERSION_HEX < 0x030E0000
+    #define TOOLS_OF(code) ((PyCodeObject *)(code))->_co_monitoring
+    #define has_tool_table(code) (TOOLS_OF(code) && TOOLS_OF(code)->per_instruction_tools)
+    #else
+    #define has_tool_table(code) 0
+    #endif
+    """
+    bint has_tool_table(object code)
+
+
 cdef int claim_tool() except -1:
     global tool, DISABLE, INSTRUCTIONS, EXITS, GLOBAL_EVENTS
     # The other ids are set aside for debuggers, coverage, profilers and optimizers.
@@ -355,10 +370,12 @@ cdef int register(int index, void *function, list events) except -1:
 
 cdef int monitor(frame, CodeMap mapped, int events, bint renew) except -1:
     cdef int unit
-    if mapped.events & events == events and not renew:
-        return 0
     code = <object>PyFrame_GetCode(<PyFrameObject *>frame)
     Py_DECREF(code)
+    if has_tool_table(code) and "has tool table" not in mapped.memo:
+        mapped.memo["has tool table"] = renew = True
+    if mapped.events & events == events and not renew:
+        return 0
     if renew:
         # Off and on again brings back the disabled instructions, for this tool and code alone.
         monitoring.set_local_events(tool, code, mapped.events & ~INSTRUCTIONS)

@@ -3,6 +3,7 @@
 The parts are one module because they call each other at every instruction.
 """
 
+import opcode
 import sys
 from _thread import _local
 from types import BuiltinFunctionType, FunctionType, MethodType

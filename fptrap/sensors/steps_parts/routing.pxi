@@ -16,6 +16,7 @@ cdef class Router(hooks.Listener):
                 note_swept(frame, 0, True)
         if _fenv.needs_attention() or (polled_flags and follows_arithmetic(mapped, instruction)):
             error = sense(frame, 2 * instruction.previous if instruction.previous >= 0 else offset)
+            error = postpone(error)
         if mapped.waiters or FP_FREE_THREADED:  # Without a GIL the count may be off.
             for step in tuple(waiting.get(frame, ())):
                 failure = finish(step, offset)
@@ -43,7 +44,7 @@ cdef class Router(hooks.Listener):
             hooks.keep_hooks_in(frame)
         error = None
         if _fenv.needs_attention() or (polled_flags and _fenv.fetestexcept(polled_flags)):
-            error = sense(frame.f_back or frame, -1)
+            error = sense(running_caller(frame), -1)
         if owing_steps:
             note_swept(frame, 0, False)
         if error is not None or not waiting or origin(frame) != USER:
@@ -105,7 +106,8 @@ cdef class Router(hooks.Listener):
         return error
 
     cdef object failed(self, failure):
-        return ask(judge.failed, (failure,)) if isinstance(failure, Exception) else failure
+        error = ask(judge.failed, (failure,)) if isinstance(failure, Exception) else failure
+        return postpone(error)
 
     cdef bint polls(self, frame, CodeMap mapped) except -1:
         if _fenv.is_paused() and frame is <object>PyEval_GetFrame():
@@ -128,6 +130,45 @@ cdef class Router(hooks.Listener):
 
     cdef bint is_idle(self) noexcept:
         return not waiting and not muting_credit and brief.frame is None
+
+
+cdef extern from "Python.h":
+    """
+    PyAPI_FUNC(int) _PyOS_IsMainThread(void);
+    """
+    bint _PyOS_IsMainThread()
+    int Py_AddPendingCall(int (*function)(void *) noexcept, void *argument)
+    void PyErr_SetObject(object kind, object value)
+
+cdef list postponed = []
+
+
+cdef object postpone(error):
+    """Have a signal handler's exception raised where Python itself would raise it.
+
+    A hook also runs where an exception would skip clean-up, as just before a call of __exit__.
+    """
+    if error is None or not _PyOS_IsMainThread() or Py_AddPendingCall(raise_postponed, NULL):
+        return error
+    postponed.append(error)
+    return None
+
+
+cdef int raise_postponed(void *unused) noexcept:
+    error = postponed.pop(0)
+    PyErr_SetObject(type(error), error)
+    return -1
+
+
+cdef int RESUME = opcode.opmap["RESUME"]
+
+
+cdef object running_caller(frame):
+    """A collection can run its callbacks on top of a frame that has not done anything yet."""
+    caller = frame.f_back or frame
+    if frame_map(caller).at(PyFrame_GetLasti(<PyFrameObject *>caller)).opcode == RESUME:
+        return caller.f_back or caller
+    return caller
 
 
 cdef bint shows_result(Instruction *instruction, Instruction *reached) noexcept:
