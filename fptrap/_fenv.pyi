@@ -7,6 +7,7 @@ FE_OVERFLOW: int
 FE_UNDERFLOW: int
 FE_INEXACT: int
 FE_ALL_EXCEPT: int
+NATIVE_DEPTH: int
 BITS: dict[str, int]
 CAN_SKIP_DIVISION: bool
 

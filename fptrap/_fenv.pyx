@@ -23,6 +23,7 @@ cdef extern from "<fenv.h>":
 
 
 cdef extern from "fptrap/_native/traps.h":
+    int FP_NATIVE_DEPTH
     const char *fp_unsupported()
     bint fp_install(const fp_wakers *wakers, bint may_step)
     void fp_watch(bint open, int kinds, bint strict)
@@ -68,6 +69,7 @@ FE_OVERFLOW = C_OVERFLOW
 FE_UNDERFLOW = C_UNDERFLOW
 FE_INEXACT = C_INEXACT
 FE_ALL_EXCEPT = C_ALL_EXCEPT
+NATIVE_DEPTH = FP_NATIVE_DEPTH
 
 #: Whether this build can turn an integer division into an exception.
 CAN_SKIP_DIVISION = FP_CAN_SKIP_DIVISION

@@ -10,6 +10,7 @@ from typing import Any
 
 from fptrap import integrations, kinds, stacks, values
 from fptrap._arrays import INF, Array
+from fptrap._fenv import NATIVE_DEPTH
 from fptrap.fault import Fault, Location
 from fptrap.hints import hint_for
 from fptrap.judge import usercode
@@ -17,6 +18,7 @@ from fptrap.judge.operation import OPERATORS, Operation
 from fptrap.judge.suspect import Suspect
 from fptrap.ledger import Ledger
 from fptrap.sensors import instruction
+from fptrap.sensors.steps import MOST_FRAMES
 from fptrap.symbols import NativeStack
 
 _SYMBOLS = {name: symbol for symbol, name in OPERATORS.items()} | {"integer divide": "/"}
@@ -141,6 +143,10 @@ def build(suspect: Suspect, ledger: Ledger, reason: str | None = None) -> Fault:
     )
     if reason:
         return fault
+    if len(suspect.stack) >= MOST_FRAMES:
+        ledger.add_note(f"Python stacks were cut to their innermost {MOST_FRAMES} frames.")
+    if len(addresses) == NATIVE_DEPTH:
+        ledger.add_note(f"Native stacks were cut to their innermost {NATIVE_DEPTH} frames.")
     # The user's own library may be rebuilt or deleted before the report is read.
     if usercode.in_users_library(suspect.event):
         native_stack.resolve()

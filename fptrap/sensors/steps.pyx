@@ -65,6 +65,7 @@ include "steps_parts/sensing.pxi"
 include "steps_parts/polling.pxi"
 include "steps_parts/owing.pxi"
 include "steps_parts/tallies.pxi"
+include "steps_parts/postponing.pxi"
 include "steps_parts/routing.pxi"
 include "steps_parts/waking.pxi"
 

@@ -356,6 +356,16 @@ def facts_of_the_report():
         assert "_multiarray_umath" in first.native_stack[-1].library
 
 
+def stack_that_was_cut_is_noted():
+    def descend(depth):
+        return descend(depth - 1) if depth else HUGE * 10
+
+    with block(on_fault="record") as watch:
+        descend(300)
+    assert len(watch.faults[0].python_stack) == 200
+    assert any("stacks were cut" in note for note in watch.notes)
+
+
 def no_user_code_runs_and_nothing_is_kept_alive():
     import weakref
 
