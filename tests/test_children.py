@@ -1,7 +1,10 @@
 """Faults in child processes reach the parent, and the children are none the worse for it."""
 
 import json
+import shutil
 import sys
+import tempfile
+from pathlib import Path
 from textwrap import dedent
 
 import pytest
@@ -21,7 +24,8 @@ LINE = 4
 def run(tmp_path):
     """Run a program that can import `work`, with a temporary folder that it must leave empty."""
     (tmp_path / "work.py").write_text(WORK)
-    (temporary := tmp_path / "tmp").mkdir()
+    # Not under tmp_path, which can be too long for the name of multiprocessing's sockets.
+    temporary = Path(tempfile.mkdtemp())
 
     def run(script, *options, **variables):
         body = dedent(script).replace("\n", "\n    ")
@@ -32,7 +36,8 @@ def run(tmp_path):
         assert not list(temporary.glob("fptrap*"))
         return result
 
-    return run
+    yield run
+    shutil.rmtree(temporary, ignore_errors=True)
 
 
 @pytest.fixture

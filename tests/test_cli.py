@@ -92,7 +92,9 @@ def test_failure_looks_as_it_does_under_python(run, tmp_path, script):
     ],
 )
 def test_every_ending_gives_the_summary_and_the_files(run, tmp_path, ending, status):
-    script = f"{FAULT}import os, sys, time\n{ending}"
+    # A shell starts its background jobs with SIGINT ignored.
+    prelude = "import os, signal, sys, time; signal.signal(2, signal.default_int_handler)"
+    script = f"{FAULT}{prelude}\n{ending}"
     result = run("--json", "r.json", "--html=r.html", script=script)
     assert result.returncode == status
     assert "1 fault at 1 site" in result.stderr or "stderr.close" in ending
