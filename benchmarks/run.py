@@ -29,7 +29,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=PARTS, action="append")
     parser.add_argument("--match", default="", help="only the workloads with this in their name")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--chart", type=Path, help="where to write a chart, as SVG")
     arguments = parser.parse_args()
     parts = arguments.only or PARTS
@@ -54,7 +54,7 @@ def main():
         for row in footprint.rows():
             print_row(*row)
         with tempfile.TemporaryDirectory() as scratch:
-            for row in interfaces.rows(Path(scratch), max(1, arguments.rounds // 2)):
+            for row in interfaces.rows(Path(scratch), max(1, arguments.rounds // 5)):
                 print_row(*row)
 
 

@@ -30,6 +30,7 @@ cdef class Array:
 
     cdef int classify(self, const char *element) noexcept
     cdef bint may_be_bad(self, const char *start, Py_ssize_t count, Py_ssize_t stride) noexcept
+    cdef bint is_storm(self, const char *start, Py_ssize_t count) noexcept
     cdef int census(self, Layout layout, int enough, Py_ssize_t *counts) noexcept
     cdef double part(self, const char *address) noexcept
     cpdef int holds(self, int bits) noexcept

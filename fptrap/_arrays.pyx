@@ -92,6 +92,17 @@ cdef inline bint any_bad(
     return carries >> (8 * sizeof(Word) - 1)
 
 
+cdef inline bint all_made_nans(const char *start, Py_ssize_t count, Word exponent) noexcept nogil:
+    """Whether each has the sign, exponent and quiet bit of x86's NaN, as after a storm of 0 / 0."""
+    cdef Word pattern = -((exponent & -exponent) >> 1), common = pattern
+    cdef Py_ssize_t index
+    if load(start, pattern) & pattern != pattern:
+        return False
+    for index in range(count):
+        common &= load(start + index * sizeof(Word), pattern)
+    return common == pattern
+
+
 cdef inline void count_block(
     const char *start, Py_ssize_t count, Word exponent, Py_ssize_t *counts
 ) noexcept nogil:
@@ -258,6 +269,11 @@ cdef class Array:
             return True
         return any_bad(start, count, stride, <uint16_t>EXPONENTS[self.format])
 
+    cdef bint is_storm(self, const char *start, Py_ssize_t count) noexcept:
+        if self.format == DOUBLE:
+            return all_made_nans(start, count, EXPONENTS[DOUBLE])
+        return self.format == SINGLE and all_made_nans(start, count, <uint32_t>EXPONENTS[SINGLE])
+
     cdef int census(self, Layout layout, int enough, Py_ssize_t *counts) noexcept:
         """Count the bad elements by bit, until all of `enough` were seen. Returns those seen."""
         cdef Py_ssize_t[MOST_AXES] index
@@ -277,9 +293,12 @@ cdef class Array:
             for done in range(0, length, BLOCK):
                 block = address_of(&layout, index, layout.axes) + done * stride
                 count = min(BLOCK, length - done)
-                if not self.may_be_bad(block, count, stride):
+                if dense and self.is_storm(block, count):
+                    counts[NAN] += count
+                    counts[SIGNED_NAN] += count
+                elif not self.may_be_bad(block, count, stride):
                     continue
-                if dense and self.format == DOUBLE:
+                elif dense and self.format == DOUBLE:
                     count_block(block, count, EXPONENTS[DOUBLE], counts)
                 elif dense and self.format == SINGLE:
                     count_block(block, count, <uint32_t>EXPONENTS[SINGLE], counts)

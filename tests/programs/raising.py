@@ -356,6 +356,15 @@ def facts_of_the_report():
         assert "_multiarray_umath" in first.native_stack[-1].library
 
 
+def counts_are_exact_in_a_storm():
+    for dtype in (np.float32, np.float64):
+        top = ZEROS.astype(dtype)
+        top[[5000, 99_999]] = 1
+        with block(on_fault="record") as watch:
+            top / ZEROS.astype(dtype)
+        assert {(fault.result.nan, fault.result.inf) for fault in watch.faults} == {(99_998, 2)}
+
+
 def stack_that_was_cut_is_noted():
     def descend(depth):
         return descend(depth - 1) if depth else HUGE * 10
