@@ -1,6 +1,7 @@
 """Timing a workload unwatched and under each tool, interleaved in one run."""
 
 import contextlib
+import statistics
 import time
 import warnings
 from collections.abc import Callable
@@ -47,14 +48,20 @@ def _seconds(case, work, tool):
 
 
 def measure(case, rounds):
-    """By tool, the ratio of its best time to the best unwatched time; or microseconds added."""
+    """By tool, the median of its ratios to the unwatched run; or of the microseconds it adds.
+
+    Each run is set against the unwatched ones just before and after it, as a shared machine's
+    speed drifts by more than most of the differences.
+    """
     work = case.make()
-    tools = {None: contextlib.nullcontext} | case.tools
-    best = dict.fromkeys(tools, float("inf"))
+    figures = {name: [] for name in case.tools}
+    after = _seconds(case, work, contextlib.nullcontext)
     for _ in range(rounds):
-        for name, tool in tools.items():
-            best[name] = min(best[name], _seconds(case, work, tool))
-    plain = best.pop(None)
-    if case.events:
-        return {name: f"{(each - plain) / case.events * 1e6:.2f} µs" for name, each in best.items()}
-    return {name: f"{each / plain:.2f}x" for name, each in best.items()}
+        for name, tool in case.tools.items():
+            before, seconds = after, _seconds(case, work, tool)
+            after = _seconds(case, work, contextlib.nullcontext)
+            plain = (before + after) / 2
+            figure = (seconds - plain) / case.events * 1e6 if case.events else seconds / plain
+            figures[name].append(figure)
+    unit = " µs" if case.events else "x"
+    return {name: f"{statistics.median(each):.2f}{unit}" for name, each in figures.items()}
