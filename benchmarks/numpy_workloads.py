@@ -63,10 +63,17 @@ def missing_values():
 
 def model_fit():
     from sklearn import datasets, linear_model, pipeline, preprocessing
+    from threadpoolctl import ThreadpoolController
 
     data = datasets.make_classification(20_000, 30, random_state=0)
     stages = preprocessing.StandardScaler(), linear_model.LogisticRegression()
-    return lambda: pipeline.make_pipeline(*stages).fit(*data).score(*data)
+
+    # NumPy's and SciPy's BLAS threads would compete for the cores, and drown the difference.
+    @ThreadpoolController().wrap(limits=1)
+    def work():
+        return pipeline.make_pipeline(*stages).fit(*data).score(*data)
+
+    return work
 
 
 def storm():

@@ -23,6 +23,16 @@ cdef extern from "Python.h":
     void PyErr_Clear()
 
 
+# A scan is bound by the width of the registers, so the loader picks a copy that suits the CPU.
+cdef extern from *:
+    """
+    #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+    __attribute__((target_clones("avx512f", "avx2", "default")))
+    static int fp_any_bad_in(int, const char *, Py_ssize_t, Py_ssize_t);
+    #endif
+    """
+
+
 ctypedef int (*BufferGetter)(PyObject *, Py_buffer *, int) noexcept
 
 ctypedef fused Word:
@@ -90,6 +100,16 @@ cdef inline bint any_bad(
         for index in range(count):
             carries |= (load(start + index * stride, one) & exponent) + one
     return carries >> (8 * sizeof(Word) - 1)
+
+
+cdef bint any_bad_in "fp_any_bad_in"(
+    int format, const char *start, Py_ssize_t count, Py_ssize_t stride
+) noexcept nogil:
+    if format == DOUBLE:
+        return any_bad(start, count, stride, EXPONENTS[DOUBLE])
+    if format == SINGLE:
+        return any_bad(start, count, stride, <uint32_t>EXPONENTS[SINGLE])
+    return any_bad(start, count, stride, <uint16_t>EXPONENTS[format])
 
 
 cdef inline bint all_made_nans(const char *start, Py_ssize_t count, Word exponent) noexcept nogil:
@@ -261,13 +281,7 @@ cdef class Array:
             count, stride = 2 * count, self.part_size
         elif self.is_complex:
             return True
-        if self.format == DOUBLE:
-            return any_bad(start, count, stride, EXPONENTS[DOUBLE])
-        if self.format == SINGLE:
-            return any_bad(start, count, stride, <uint32_t>EXPONENTS[SINGLE])
-        if self.format == EXTENDED:
-            return True
-        return any_bad(start, count, stride, <uint16_t>EXPONENTS[self.format])
+        return self.format == EXTENDED or any_bad_in(self.format, start, count, stride)
 
     cdef bint is_storm(self, const char *start, Py_ssize_t count) noexcept:
         if self.format == DOUBLE:

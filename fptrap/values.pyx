@@ -123,8 +123,14 @@ cpdef int holds(value, int bits, Floats floats=ANYWHERE) except -1:
     """Which of `bits` the first bad data found in a value has; 0 if there is none."""
     if type(value) is float:
         return classify_number(PyFloat_AS_DOUBLE(value)) & bits
-    if <int>treatment_of(type(value))[0] == SKIP:
+    cdef tuple treatment = treatment_of(type(value))
+    if <int>treatment[0] == SKIP:
         return 0
+    if <int>treatment[0] == NUMBER:
+        return of_number(value).holds(bits)
+    made = treatment[1](value) if <int>treatment[0] == VIEW else None
+    if type(made) is Array:
+        return (<Array>made).holds(bits)
     return Search((value,), bits, floats).bits
 
 

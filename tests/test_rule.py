@@ -1,7 +1,10 @@
 """The rule, on both backends: each case names the right lines, and runs as it does unwatched."""
 
 import cases
+import numpy as np
 import pytest
+
+import fptrap
 
 
 @pytest.mark.parametrize("name", cases.names("rule.py"))
@@ -19,3 +22,13 @@ def test_scientific_libraries(name, backend):
 def test_thorough_mode(name, backend):
     cases.require("scipy", "pandas")
     cases.check("thorough.py", name, backend=backend, thorough=True)
+
+
+def test_thorough_mode_sees_long_double_arithmetic(backend):
+    huge = np.full(2, np.finfo(np.longdouble).max)
+    with (
+        pytest.warns(RuntimeWarning, match="overflow"),
+        fptrap.enabled(on_fault="record", thorough=True, backend=backend) as watch,
+    ):
+        huge * 2
+    assert [fault.location.source.strip() for fault in watch.faults] == ["huge * 2"]

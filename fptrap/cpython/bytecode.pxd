@@ -12,9 +12,19 @@ cpdef enum Role:
     STORE
 
 
-# One for each two-byte code unit. Prefixes and inline caches have only `head`.
+# Why a hook that polls may want to be called before an instruction.
+cdef enum Occasion:
+    BEFORE_CALL = 1
+    BEFORE_OPERATOR = 2
+    BEFORE_MATMUL = 4
+    # The instruction before may have done arithmetic.
+    AFTER_ARITHMETIC = 8
+
+
+# One for each two-byte code unit. Prefixes and inline caches have only the first two fields.
 cdef struct Instruction:
     int head
+    int occasions
     # Where the instruction and its prefixes begin, and where the next one's do (or -1).
     int first
     int next
@@ -34,9 +44,8 @@ cdef struct Instruction:
     bint leaves
     # Whether it stores into a variable, or unpacks for that.
     bint assigns
-    # Whether it may do arithmetic, so that flags have to be polled after it.
-    bint computes
-    bint is_matmul
+    # Whether it is one of + - * / and unary -, which no library leaves to a maths function.
+    bint is_basic
     # Whether it traps so often that it is run muted.
     bint muted
     # For the flags sensor: what was last called here, and whether its flags go unseen.
@@ -51,6 +60,8 @@ cdef struct Instruction:
 cdef class CodeMap:
     cdef Instruction *units
     cdef int size
+    # The code object, which owns this.
+    cdef void *code
     # For the hooks.
     cdef int events, waiters, credit
     cdef bint any_disabled, needs_renewal, names_resize, has_muted
@@ -64,8 +75,11 @@ cdef class CodeMap:
     cdef bint spread_depth(self, int unit, int depth, int most) noexcept
     cdef list operands(self, frame, int offset)
 
+    cdef inline Instruction *unit(self, int offset) noexcept:
+        return &self.units[min(max(offset, 0) >> 1, self.size - 1)]
+
     cdef inline Instruction *at(self, int offset) noexcept:
-        return &self.units[self.units[min(max(offset, 0) >> 1, self.size - 1)].head]
+        return &self.units[self.unit(offset).head]
 
 
 cpdef CodeMap code_map(code)

@@ -82,12 +82,21 @@ FREE_THREADED = bool(FP_FREE_THREADED)
 #: The symbol of each argument of BINARY_OP.
 SYMBOLS = [symbol for _, symbol in opcode._nb_ops]
 cdef int MATMUL = SYMBOLS.index("@"), MATMUL_IN_PLACE = SYMBOLS.index("@=")
+cdef frozenset BASIC = frozenset(
+    [number for number, symbol in enumerate(SYMBOLS) if symbol.rstrip("=") in ("+", "-", "*", "/")]
+)
 cdef int SUBSCRIPT = SYMBOLS.index("[]") if "[]" in SYMBOLS else -1
 
 cdef str OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
+# The hooks ask for the same map at one instruction after another. Unused without a GIL.
+cdef PyObject *latest = NULL
+
+
 cdef void release(void *code_map) noexcept:
+    global latest
+    latest = NULL
     Py_XDECREF(<PyObject *>code_map)
 
 
@@ -96,8 +105,12 @@ cdef Py_ssize_t slot = fp_code_new_slot(release)
 
 cpdef CodeMap code_map(code):
     """The map of a code object, which lives as long as that does."""
+    global latest
+    if not FP_FREE_THREADED and latest and (<CodeMap>latest).code == <void *>code:
+        return <CodeMap>latest
     cdef PyObject *known = fp_code_get_slot(<PyObject *>code, slot)
     if known:
+        latest = known
         return <CodeMap>known
     cdef CodeMap made = CodeMap.__new__(CodeMap)
     made.analyse(code)
@@ -166,7 +179,7 @@ cdef class CodeMap:
     cdef int analyse(self, code) except -1:
         cdef bytes raw = code.co_code
         cdef int unit
-        self.memo = {}
+        self.memo, self.code = {}, <void *>code
         self.ours = (<str>code.co_filename).startswith(OUR_FOLDER)
         self.names_resize = "resize" in code.co_names
         self.size = len(raw) // 2
@@ -187,6 +200,7 @@ cdef class CodeMap:
     cdef int decode(self, const unsigned char *raw) except -1:
         cdef Instruction *instruction
         cdef int first = 0, unit = 0, end, argument = 0, previous = -1, effect, covered
+        cdef int occasions = 0
         while unit < self.size:
             argument = argument << 8 | raw[2 * unit + 1]
             end = unit + 1
@@ -196,8 +210,6 @@ cdef class CodeMap:
                 argument = 0 if raw[2 * unit] == PRECALL else argument
                 unit = end
                 continue
-            for covered in range(first, end):
-                self.units[covered].head = unit
             instruction = &self.units[unit]
             instruction.opcode = raw[2 * unit]
             instruction.argument = argument
@@ -208,8 +220,15 @@ cdef class CodeMap:
             instruction.role = roles[instruction.opcode]
             if instruction.opcode == BINARY_OP and argument == SUBSCRIPT:
                 instruction.role = FETCH
-            if instruction.opcode == BINARY_OP:
-                instruction.is_matmul = argument == MATMUL or argument == MATMUL_IN_PLACE
+            if instruction.role == CALL:
+                occasions |= BEFORE_CALL
+            elif instruction.role == OPERATOR:
+                occasions |= BEFORE_OPERATOR
+                instruction.is_basic = instruction.opcode != BINARY_OP or argument in BASIC
+                if instruction.opcode == BINARY_OP and argument in (MATMUL, MATMUL_IN_PLACE):
+                    occasions |= BEFORE_MATMUL
+            for covered in range(first, end):
+                self.units[covered].head, self.units[covered].occasions = unit, occasions
             effect = stack_effect(instruction, False)
             if instruction.role == STORE:
                 instruction.operands = stored_operands[instruction.opcode]
@@ -221,7 +240,8 @@ cdef class CodeMap:
             instruction.jumps = traits[instruction.opcode] & JUMPS != 0
             instruction.leaves = traits[instruction.opcode] & LEAVES != 0
             instruction.assigns = traits[instruction.opcode] & ASSIGNS != 0
-            instruction.computes = instruction.role != OTHER and instruction.opcode != LOAD_ATTR
+            computes = instruction.role != OTHER and instruction.opcode != LOAD_ATTR
+            occasions = AFTER_ARITHMETIC if computes else 0
             previous = -1 if traits[instruction.opcode] & ENDS else unit
             first = unit = end
             argument = 0

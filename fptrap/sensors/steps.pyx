@@ -19,6 +19,10 @@ from .._arrays cimport INF, NAN
 from .._fenv cimport Event, fp_wakers
 from ..cpython cimport hooks
 from ..cpython.bytecode cimport (
+    AFTER_ARITHMETIC,
+    BEFORE_CALL,
+    BEFORE_MATMUL,
+    BEFORE_OPERATOR,
     CALL,
     OPERATOR,
     OTHER,

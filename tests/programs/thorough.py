@@ -1,5 +1,6 @@
 """Cases for thorough mode. See cases.py."""
 
+import functools
 import io
 import math
 import queue
@@ -27,6 +28,13 @@ def missing_values_from_a_file():
 
 def rolling_window():
     return pd.Series([1.0, 2.0]).rolling(2).mean()  # FAULT nonfinite
+
+
+def operator_on_objects_that_stores_a_constant():
+    class Unknown:
+        __add__ = staticmethod(functools.partial(stats.norm.sf, scale=-1.0))
+
+    return np.array([Unknown()]) + 1.0  # FAULT nonfinite
 
 
 def trapped_birth_is_reported_once():

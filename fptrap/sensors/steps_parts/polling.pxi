@@ -6,6 +6,9 @@ cpdef enum Hiding:
     IN_RESULT
     KERNEL
 
+# NumPy numbers its types bool, the integers, float32, float64, and then all others.
+cdef int NUMPY_DOUBLE = 12
+
 cdef int polled_flags = 0
 cdef bint thorough = False, polls_libraries = False
 # Whether neither traps nor flags work.
@@ -50,8 +53,7 @@ def set_threaded_type(kind):
 cdef int prepare(frame, CodeMap mapped, int offset) except -1:
     """Hold the operands of an instruction that is about to run under polling."""
     cdef Instruction *instruction = mapped.at(offset)
-    # Python's own arithmetic stores no constants, so the sensors see all that it makes.
-    if instruction.role == OPERATOR and not blind and are_plain_numbers(frame, instruction):
+    if instruction.role == OPERATOR and not blind and is_plain_arithmetic(frame, instruction):
         return 0
     cdef list operands = mapped.operands(frame, offset)
     cdef bint checked = thorough and mapped.origin == USER, is_python = False
@@ -78,16 +80,11 @@ cdef int prepare(frame, CodeMap mapped, int offset) except -1:
     return 0
 
 
-cdef inline bint needs_operands(CodeMap mapped, Instruction *instruction) noexcept:
-    if instruction.role != OPERATOR:
-        return instruction.role == CALL
-    if thorough and mapped.origin == USER:
-        return True
-    return polled_flags and (instruction.is_matmul or threaded_type is not None)
-
-
-cdef inline bint follows_arithmetic(CodeMap mapped, Instruction *instruction) noexcept:
-    return instruction.previous >= 0 and mapped.units[instruction.previous].computes
+cdef inline int operand_occasions(CodeMap mapped) noexcept:
+    """Before which instructions of a code object the operands have to be held."""
+    if (thorough and mapped.origin == USER) or (polled_flags and threaded_type is not None):
+        return BEFORE_CALL | BEFORE_OPERATOR
+    return BEFORE_CALL | BEFORE_MATMUL if polled_flags else BEFORE_CALL
 
 
 cdef object callee_of(frame, Instruction *about_to_run):
@@ -115,7 +112,7 @@ cdef bint hides_flags(Instruction *instruction, list operands) except -1:
             if PyType_IsSubtype(<type>type(operand), <type>threaded_type):
                 return True
     if instruction.role != CALL:
-        return instruction.is_matmul
+        return instruction.occasions & BEFORE_MATMUL != 0
     # The address is only compared. Should another callee get it, one verdict is stale.
     if instruction.callee != <void *>operands[0]:
         instruction.callee = <void *>operands[0]
@@ -139,6 +136,29 @@ cdef int holds(value, int bits) except -1:
         return values.holds(value, bits, values.OUTSIDE_OBJECTS)
     finally:
         _fenv.resume(saved)
+
+
+cdef bint is_plain_arithmetic(frame, Instruction *instruction) except -1:
+    """Whether an operator stores no constant and uses no x87, so that the sensors see it all."""
+    cdef PyObject *operand
+    cdef int slot
+    if are_plain_numbers(frame, instruction):
+        return True
+    if not instruction.is_basic or instruction.base < 0:
+        return False
+    for slot in range(instruction.base, instruction.depth):
+        operand = fp_frame_slot(<PyFrameObject *>frame, slot)
+        if not (operand and has_plain_elements(<object>operand)):
+            return False
+    return True
+
+
+cdef bint has_plain_elements(value) except -1:
+    if type(value) is float or type(value) is int:
+        return True
+    if strcmp(Py_TYPE(value).tp_name, "numpy.ndarray"):
+        return is_numpy_float(value)
+    return value.dtype.num <= NUMPY_DOUBLE
 
 
 cdef bint are_plain_numbers(frame, Instruction *instruction) noexcept:

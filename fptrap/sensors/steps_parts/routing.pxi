@@ -11,10 +11,10 @@ cdef class Router(hooks.Listener):
         error = None
         if brief.frame is frame and instruction != mapped.at(brief.offset):
             end_brief(top_of_stack(frame, instruction))
-        if owing_steps and follows_arithmetic(mapped, instruction):
-            if numpy_cleared_flags(frame, mapped, instruction):
-                note_swept(frame, 0, True)
-        if _fenv.needs_attention() or (polled_flags and follows_arithmetic(mapped, instruction)):
+        cdef bint after_arithmetic = instruction.occasions & AFTER_ARITHMETIC
+        if owing_steps and after_arithmetic and numpy_cleared_flags(frame, mapped, instruction):
+            note_swept(frame, 0, True)
+        if _fenv.needs_attention() or (after_arithmetic and has_polled_flags()):
             error = sense(frame, 2 * instruction.previous if instruction.previous >= 0 else offset)
             error = postpone(error)
         if mapped.waiters or FP_FREE_THREADED:  # Without a GIL the count may be off.
@@ -28,7 +28,7 @@ cdef class Router(hooks.Listener):
             return self.left(frame, None if value is UNKNOWN else value, False)
         if error is not None or offset != 2 * instruction.first:
             return error
-        if (thorough or polls_libraries) and needs_operands(mapped, instruction):
+        if (thorough or polls_libraries) and instruction.occasions & operand_occasions(mapped):
             if self.polls(frame, mapped):
                 prepare(frame, mapped, offset)
         if instruction.muted and muting_credit:
@@ -43,7 +43,7 @@ cdef class Router(hooks.Listener):
         if muting_credit and frame_map(frame).has_muted:
             hooks.keep_hooks_in(frame)
         error = None
-        if _fenv.needs_attention() or (polled_flags and _fenv.fetestexcept(polled_flags)):
+        if _fenv.needs_attention() or has_polled_flags():
             error = sense(running_caller(frame), -1)
         if owing_steps:
             note_swept(frame, 0, False)
@@ -116,17 +116,15 @@ cdef class Router(hooks.Listener):
         return whose == USER or (whose >= EXECUTOR and polls_libraries)
 
     cdef bint polls_at(self, CodeMap mapped, int offset) noexcept:
-        cdef Instruction *instruction = mapped.at(offset)
         if not (polls_libraries or thorough) or mapped.origin < EXECUTOR:
             return False
-        if not FP_FRAMES_READABLE or needs_operands(mapped, instruction):
-            return True
-        return follows_arithmetic(mapped, instruction)
+        cdef int wanted = operand_occasions(mapped) | AFTER_ARITHMETIC
+        return not FP_FRAMES_READABLE or mapped.unit(offset).occasions & wanted != 0
 
     cdef bint waits_for(self, frame) except -1:
-        return frame in waiting or frame is brief.frame or (
-            muting_credit and frame_map(frame).has_muted
-        )
+        if (muting_credit and frame_map(frame).has_muted) or frame is brief.frame:
+            return True
+        return frame in waiting
 
     cdef bint is_idle(self) noexcept:
         return not waiting and not muting_credit and brief.frame is None

@@ -41,6 +41,10 @@ cdef int collect(frame, int offset, bint inside) except -1:
     return 0
 
 
+cdef inline bint has_polled_flags() noexcept:
+    return polled_flags and _fenv.fetestexcept(polled_flags)
+
+
 cdef int sweep(frame) except -1:
     cdef int flags = _fenv.sweep_flags(polled_flags)
     if flags:
@@ -88,7 +92,7 @@ def sense_now():
 def has_events():
     """Whether this thread has events that the judge has not seen."""
     cdef Step step
-    if _fenv.needs_attention() or (polled_flags and _fenv.fetestexcept(polled_flags)):
+    if _fenv.needs_attention() or has_polled_flags():
         return True
     for step in waiting.get(program_frame(), ()) if waiting else ():
         if step.events:
