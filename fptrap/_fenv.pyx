@@ -196,9 +196,12 @@ cdef list worker_events(bint returning_from_call):
     cdef fp_event raw
     cdef list events = []
     cdef uint64_t seen = fp_see_workers(returning_from_call)
+    cdef set workers = set()
     while fp_take_from_worker(&raw):
         add_events(events, &raw)
-        fp_signal_thread(raw.thread)
+        workers.add(raw.thread)
+    for thread in workers:
+        fp_signal_thread(thread)
     from_workers.extend(events)
     events = []
     for event in reversed(from_workers):

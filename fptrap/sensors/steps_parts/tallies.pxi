@@ -56,9 +56,11 @@ cdef bint count_as_repeat(Step step, result) except -1:
     cdef list own = tallies.get(<size_t>step.map.at(step.offset)), matches = []
     if own is None or step.suspects or step.checked:
         return False
+    # Each worker thread brings its own events, but the result is scanned once for each question.
+    cdef int[(NAN | INF) + 1] scanned = [-1, -1, -1, -1]
     for event in step.events:
         for known in own:
-            if known.kind == event.kind and holds_again(known, event, step, result):
+            if known.kind == event.kind and holds_again(known, event, step, result, scanned):
                 matches.append(known)
                 break
         else:
@@ -70,7 +72,7 @@ cdef bint count_as_repeat(Step step, result) except -1:
     return True
 
 
-cdef bint holds_again(Tally known, Event event, Step step, result) except -1:
+cdef bint holds_again(Tally known, Event event, Step step, result, int *scanned) except -1:
     ledger = known.ledger
     if type(result) is not known.result_type or judge.present_blocks() is not known.blocks:
         return False
@@ -79,7 +81,11 @@ cdef bint holds_again(Tally known, Event event, Step step, result) except -1:
     if event.cause == _fenv.VALUE or event.facts or (known.born and ledger.excuses):
         return False
     cdef bint harmless = event.cause == _fenv.COMPARISON or event.cause == _fenv.CONVERSION
-    if (harmless and not event.raw.unfinished) or not holds(result, known.bits):
+    if harmless and not event.raw.unfinished:
+        return not known.born
+    if scanned[known.bits] < 0:
+        scanned[known.bits] = holds(result, known.bits)
+    if not scanned[known.bits]:
         return not known.born
     if not harmless and (event.cause != _fenv.FLAG or known.bits != NAN):
         return known.born
