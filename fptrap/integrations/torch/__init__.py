@@ -1,7 +1,7 @@
 """PyTorch.
 
 untrapped   CPU ops that raise no hardware exception, through `guards` on the `ops`
-marks       tensors on a GPU, judged late by `lineage`
+marks       tensors on a GPU, measured by `_marking` and judged late by `lineage`
 backward    autograd nodes, with their `forward` lines
 optimizers  the gradients and parameters of a step; `scaling` and `escapes` decide
 compiled    torch.compile

@@ -16,6 +16,7 @@ from fptrap import judge, kinds, stacks, values
 from fptrap._arrays import INF, NAN
 from fptrap.integrations.torch import escapes, facts, hints, ops
 from fptrap.integrations.torch._hot import Trace
+from fptrap.integrations.torch._marking import Mark
 from fptrap.integrations.torch.ops import Op
 from fptrap.integrations.torch.scaling import SKIPPED, scaling
 from fptrap.judge import Event, Suspect
@@ -25,21 +26,6 @@ from fptrap.stacks import Place, Stack
 MOST_OPEN, MOST_CARRIED = 64, 4
 REPAIRED = "it was masked before the call returned"
 _DIVISORS = {"div": 1, "floor_divide": 1, "addcdiv": 2}
-
-
-class Mark:
-    """What is known of a tensor's elements: once it is read, their lowest and highest."""
-
-    __slots__ = ("births", "bits", "dtype", "high", "layout", "low", "shape", "slots", "source")
-
-    def __init__(self, dtype: str, shape: tuple[int, ...], layout: object) -> None:
-        self.dtype, self.shape, self.layout = dtype, shape, layout
-        self.bits = 0
-        self.low, self.high = -math.inf, math.inf
-        self.slots = 0, 0
-        self.births: tuple[Birth, ...] = ()
-        #: The mark of other elements of the same storage, whose births may lie in these too.
-        self.source: Mark | None = None
 
 
 @dataclass(slots=True)

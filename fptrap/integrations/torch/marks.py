@@ -1,69 +1,38 @@
 """The sensor for tensors on a device, where nothing traps and each read costs a wait.
 
-Each op leaves a mark: one reduction writes the lowest and highest element of its result into a
-buffer on the device. The host reads the buffer in batches, and hands the marks to the lineage.
+Each op leaves a mark on the device. The host reads the marks in batches, and hands them to the
+lineage.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 import os
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from fptrap import judge, stacks
-from fptrap._arrays import INF, NAN
 from fptrap.atomic import Paused
 from fptrap.integrations.torch import facts, ops, private
-from fptrap.integrations.torch._hot import DTYPES, MarkGuard, holds, trace
+from fptrap.integrations.torch._hot import MarkGuard, trace
+from fptrap.integrations.torch._marking import SLOTS, Mark, Marker
 from fptrap.integrations.torch.guards import Guards
-from fptrap.integrations.torch.lineage import Backward, Lineage, Mark, Reach, Record
+from fptrap.integrations.torch.lineage import Backward, Lineage, Reach, Record
 from fptrap.integrations.torch.ops import Op
 from fptrap.judge import court
-
-#: The numbers in one buffer, and how many ops may go by without a read.
-SLOTS = 8192
-#: A storage keeps its latest mark under this name, so that the mark goes when the memory does.
-_ATTRIBUTE = "_fptrap_mark"
-
-
-class _Buffer:
-    """The marks of one device, dtype and stream, which are written and read in that stream."""
-
-    def __init__(self, device: torch.device, dtype: torch.dtype, stream: Any) -> None:
-        with torch.inference_mode(False), private.unobserved():
-            self.numbers = torch.zeros(SLOTS, device=device, dtype=dtype)
-            self.slots = self.numbers.unbind()
-        self.stream = stream
-        self.marks: list[Mark] = []
-        self.used = 0
-
-    def read(self) -> None:
-        with self.stream or nullcontext(), private.unobserved():
-            numbers = self.numbers[: self.used].tolist()
-        for mark in self.marks:
-            low, high = numbers[mark.slots[0]], numbers[mark.slots[1]]
-            if mark.slots[0] == mark.slots[1]:  # Only the largest magnitude is known.
-                low = -high
-            mark.low, mark.high = low, high
-            if not (math.isfinite(low) and math.isfinite(high)):
-                mark.bits = NAN if math.isnan(low) or math.isnan(high) else INF
-        self.marks, self.used = [], 0
 
 
 class _Device:
     def __init__(self, device_type: str, sensor: _Marks) -> None:
         key = private.key_for_device(device_type)
         self.guards = Guards(functools.partial(ops.computing, key), MarkGuard, sensor)
+        # It has to be fetched before a guard takes its place.
         self.extremes = functools.partial(private.kernel(ops.MEASURE, key), private.key_set(key))
         module = torch.get_device_module(device_type)
         self.is_capturing = getattr(module, "is_current_stream_capturing", bool)
-        self.has_streams = device_type != "cpu"
 
 
 class _Marks:
@@ -75,7 +44,7 @@ class _Marks:
         #: Whether an optimizer is at work, which reads numbers that it keeps on the host.
         self.stepping = False
         self._known_devices: dict[str, _Device] = {}
-        self._buffers: dict[tuple[object, ...], _Buffer] = {}
+        self._marker = Marker(self.devices, self._read)
         self._passes: list[Backward] = []
         self.forget()
 
@@ -83,8 +52,7 @@ class _Marks:
         self._lock = threading.RLock()
         self._items: list[Record | Reach | Mark] = []
         self._lineage = Lineage()
-        #: Tells this watch's marks from older ones, since which a tensor may have changed unseen.
-        self._era = object()
+        self._marker.forget()
 
     def watch(self, device_type: str) -> None:
         if device_type not in self._known_devices:
@@ -110,87 +78,9 @@ class _Marks:
                 return False
         return True
 
-    # Marking
-
-    def _buffer(self, tensor: torch.Tensor, room: int) -> _Buffer:
-        device = tensor.device
-        stream = None
-        if self.devices[device.type].has_streams:
-            stream = torch.accelerator.current_stream(device)
-        key = device, tensor.dtype, stream
-        buffer = self._buffers.get(key)
-        if buffer is None:
-            buffer = self._buffers[key] = _Buffer(device, tensor.dtype, stream)
-        if buffer.used + room > SLOTS:
-            self._read()
-        return buffer
-
-    def _measure(self, tensor: torch.Tensor, mark: Mark) -> None:
-        tensor = _real_in_memory_order(tensor)
-        buffer = self._buffer(tensor, 2)
-        slot = buffer.used
-        extremes = self.devices[tensor.device.type].extremes
-        extremes(tensor, min=buffer.slots[slot], max=buffer.slots[slot + 1])
-        mark.slots = slot, slot + 1
-        buffer.used += 2
-        buffer.marks.append(mark)
-
-    def _measure_all(self, pairs: list[tuple[torch.Tensor, Mark]]) -> None:
-        """The tensors of a foreach op take a few kernels together, as they do in the op."""
-        groups: dict[object, list[tuple[torch.Tensor, Mark]]] = {}
-        for tensor, mark in pairs:
-            if len(pairs) < 8 or tensor.is_complex():
-                self._measure(tensor, mark)
-            else:
-                groups.setdefault((tensor.device, tensor.dtype), []).append((tensor, mark))
-        for group in groups.values():
-            for start in range(0, len(group), SLOTS):
-                tensors, found = zip(*group[start : start + SLOTS], strict=True)
-                buffer = self._buffer(tensors[0], len(tensors))
-                slots = range(buffer.used, buffer.used + len(tensors))
-                with private.unobserved():
-                    largest = torch.stack(private.norms(tensors, math.inf))
-                    buffer.numbers[slots.start : slots.stop] = largest
-                for mark, slot in zip(found, slots, strict=True):
-                    mark.slots = slot, slot
-                buffer.used = slots.stop
-                buffer.marks += found
-
-    def _marks(self, operands: Sequence[Any], written: bool, measure: bool = True) -> list[Any]:
-        """The operands with a mark in place of each tensor of floats, and None for other tensors.
-
-        A tensor that was not `written` keeps the mark that it has.
-        """
-        found: list[Any] = []
-        new = []
-        for tensor in operands:
-            if not isinstance(tensor, torch.Tensor):
-                found.append(tensor)
-                continue
-            dtype = DTYPES.get(tensor.dtype)
-            is_dense = tensor.layout == torch.strided and not tensor.is_nested
-            if dtype is None or not is_dense or not tensor.numel():
-                found.append(None)
-                continue
-            if tensor.device.type not in self.devices:
-                found.append(_host_mark(tensor, dtype[0]) if not written else None)
-                continue
-            storage, layout = tensor.untyped_storage(), _layout(tensor)
-            era, latest = getattr(storage, _ATTRIBUTE, (None, None))
-            latest = latest if era is self._era else None
-            same = latest is not None and latest.layout == layout
-            if not written and (same or not measure):
-                found.append(latest)
-                continue
-            mark = Mark(dtype[0], tensor.shape, layout)
-            mark.source = None if same else latest
-            if written or latest is None:
-                setattr(storage, _ATTRIBUTE, (self._era, mark))
-            found.append(mark)
-            new.append((tensor, mark))
-        self._measure_all(new)
-        if not written:
-            self._items += [mark for _, mark in new if mark.source]
+    def _mark_inputs(self, operands: Sequence[Any], measure: bool) -> list[Any]:
+        found, derived = self._marker.mark_inputs(operands, measure)
+        self._items += derived
         return found
 
     # What the guards call
@@ -200,7 +90,7 @@ class _Marks:
         if not self._may_mark():
             return None
         with Paused(), self._lock, private.no_torch_function():
-            return self._marks(op.inputs(args, kwargs), written=False, measure=not op.waits)
+            return self._mark_inputs(op.inputs(args, kwargs), measure=not op.waits)
 
     def after(
         self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], result: Any, inputs: list[Any]
@@ -208,8 +98,7 @@ class _Marks:
         node = private.current_node()
         with Paused(), self._lock, private.no_torch_function():
             outputs = op.outputs(args, kwargs, result)
-            made = [mark for mark in self._marks(outputs, written=True) if mark]
-            self._record(op, inputs, made, node)
+            self._record(op, inputs, self._marker.mark_outputs(outputs), node)
             waits = op.waits or (op.copies and _is_download(args, outputs[0], kwargs))
             if len(self._items) > SLOTS:
                 self._read()
@@ -246,7 +135,7 @@ class _Marks:
             return []
         with Paused(), self._lock, private.unobserved():
             plain = [None if each is None else private.innermost(each) for each in tensors]
-            found = self._marks(plain, written=False, measure=role != "parameter")
+            found = self._mark_inputs(plain, measure=role != "parameter")
             self._items.append(Reach(found, role, stacks.capture(), describe))
         self._drop_traps()
         return found
@@ -269,9 +158,7 @@ class _Marks:
         del self._passes[-1:]
 
     def _read(self) -> None:
-        for buffer in self._buffers.values():
-            if buffer.used:
-                buffer.read()
+        self._marker.read()
         items, self._items = self._items, []
         self._lineage.follow(items)
 
@@ -293,38 +180,6 @@ class _Marks:
             verdicts, self._lineage.verdicts = self._lineage.verdicts, []
         for verdict in verdicts:
             verdict()
-
-
-def _host_mark(tensor: torch.Tensor, dtype: str) -> Mark:
-    mark = Mark(dtype, tensor.shape, None)
-    mark.bits = holds(tensor)
-    return mark
-
-
-def _axes_in_memory_order(tensor: torch.Tensor) -> list[tuple[int, int]]:
-    """(stride, length), without the axes that only repeat elements."""
-    axes = zip(tensor.stride(), tensor.shape, strict=True)
-    return sorted(((stride, length) for stride, length in axes if stride and length > 1))[::-1]
-
-
-def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
-    """Which elements of its storage a tensor has; the same for a transposed or reshaped one."""
-    if tensor.is_contiguous():
-        return tensor.dtype, tensor.storage_offset(), tensor.numel()
-    axes, dense = _axes_in_memory_order(tensor), 1
-    for stride, length in reversed(axes):
-        dense = dense * length if stride == dense else 0
-    return tensor.dtype, tensor.storage_offset(), dense or axes
-
-
-def _real_in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
-    """A view that the reduction does not have to copy first."""
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
-    if tensor.is_contiguous():
-        return tensor
-    axes = _axes_in_memory_order(tensor)
-    return tensor.as_strided([length for _, length in axes], [stride for stride, _ in axes])
 
 
 def _is_download(args: Sequence[Any], result: torch.Tensor, kwargs: dict[str, Any]) -> bool:
