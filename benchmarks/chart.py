@@ -9,11 +9,11 @@ LEFT, WIDTH, BAR = 330, 380, 13
 
 
 def svg(results):
-    """`results` has the figures of each case by tool; the bars start at 1.0x, on a log scale."""
+    """`results` has each case with its figures by tool. Bars start at 1.0x, on a log scale."""
     rows = {
         case: {tool: float(figures[tool][:-1]) for tool in COLOURS if tool in figures}
-        for case, figures in results.items()
-        if figures["trap"].endswith("x")
+        for case, figures in results
+        if figures.get("trap", "").endswith("x")
     }
     longest = math.log(max(2, *(ratio for ratios in rows.values() for ratio in ratios.values())))
     parts, y = [], 14

@@ -140,7 +140,7 @@ def blocks(decorated):
     return work
 
 
-_BLOCK_TOOLS = {
+BLOCK_TOOLS = {
     "trap": _EachTime,
     "flags": lambda: _EachTime(backend="flags"),
     "thorough": lambda: _EachTime(thorough=True),
@@ -161,6 +161,6 @@ CASES = [
     Case("A harmless trap in a loop", harmless_traps, _BACKENDS, REPEATS, faults=1),
     Case("A repeated float fault", repeats, _BACKENDS, REPEATS, faults=1),
     Case("A repeated array fault", array_repeats, _BACKENDS, REPEATS // 20, faults=1),
-    Case("Entering and leaving a block", lambda: blocks(False), _BLOCK_TOOLS, 2000),
-    Case("Calling a decorated function", lambda: blocks(True), _BLOCK_TOOLS, 2000),
+    Case("Entering and leaving a block", lambda: blocks(False), BLOCK_TOOLS, 2000),
+    Case("Calling a decorated function", lambda: blocks(True), BLOCK_TOOLS, 2000),
 ]

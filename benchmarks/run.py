@@ -11,7 +11,12 @@ import footprint
 import interfaces
 from harness import measure
 
-WORKLOADS = {"numpy": "numpy_workloads", "torch": "torch_workloads"}
+#: By part, its module and the library that it needs.
+WORKLOADS = {
+    "numpy": ("numpy_workloads", "numpy"),
+    "torch": ("torch_workloads", "torch"),
+    "profile": ("torch_profile", "torch"),
+}
 PARTS = (*WORKLOADS, "interfaces")
 
 
@@ -34,9 +39,9 @@ def main():
     arguments = parser.parse_args()
     parts = arguments.only or PARTS
 
-    results = {}
-    for library, module in WORKLOADS.items():
-        if library not in parts or not importlib.util.find_spec(library):
+    results = []
+    for part, (module, library) in WORKLOADS.items():
+        if part not in parts or not importlib.util.find_spec(library):
             continue
         cases = [
             case for case in importlib.import_module(module).CASES if arguments.match in case.name
@@ -44,7 +49,8 @@ def main():
         tools = list(dict.fromkeys(tool for case in cases for tool in case.tools))
         print_head("Work", *tools)
         for case in cases:
-            figures = results[case.name] = measure(case, arguments.rounds)
+            figures = measure(case, arguments.rounds)
+            results.append((case.name, figures))
             print_row(case.name, *(figures.get(tool, "") for tool in tools))
     if arguments.chart:
         arguments.chart.write_text(chart.svg(results))

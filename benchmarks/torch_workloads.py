@@ -5,6 +5,7 @@ import warnings
 
 import torch
 from harness import FPTRAP, Case, watch
+from numpy_workloads import BLOCK_TOOLS, blocks
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -115,4 +116,5 @@ CASES = [
     Case("torch: CNN", cnn, TOOLS),
     Case("torch: LSTM", lstm, TOOLS),
     Case("torch: masked attention and saturated activations", saturated, TOOLS),
+    Case("torch: entering and leaving a block", lambda: blocks(False), BLOCK_TOOLS, 2000),
 ]
