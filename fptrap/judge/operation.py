@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import _operator
 from collections.abc import Callable
-from types import BuiltinMethodType, MethodType
+from types import BuiltinMethodType, MethodType, MethodWrapperType
 from typing import Any, Generic, TypeVar
 
 from fptrap import integrations, values
@@ -82,10 +82,17 @@ class Operation:
             return self.named
         return [each for value in self.named for each in _unpacked(value)]
 
-    @property
+    @_cached
     def callee(self) -> object:
-        operands = self._named if self.step.operands is None else self.step.operands
-        return operands[0] if operands and self.role == Role.CALL else None
+        if self.role != Role.CALL:
+            return None
+        operands, callee = self.step.operands, self.step.starred_callee
+        if operands is not None or callee is None:
+            callee = next(iter(self._named if operands is None else operands), None)
+        # `__array_ufunc__` passes a ufunc on as `getattr(ufunc, "__call__")`.
+        if type(callee) is MethodWrapperType and callee.__name__ == "__call__":
+            return callee.__self__
+        return callee
 
     def _without_callee(self, operands: list[object]) -> list[object]:
         if self.role != Role.CALL or not operands:

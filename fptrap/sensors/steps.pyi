@@ -37,6 +37,7 @@ class Step:
     events: list[Event]
     suspects: list[Suspect]
     operands: list[object] | None
+    starred_callee: object
     checked: bool
     unflagged: bool
     held_before: int | None

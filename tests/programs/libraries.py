@@ -61,6 +61,18 @@ def pandas_ufunc():
     return np.log(SALES[["days"]])  # FAULT divbyzero
 
 
+def pandas_ufunc_beside_missing_values():
+    return np.sqrt(SALES["sold"] - 1)  # FAULT invalid
+
+
+def pandas_ufunc_on_a_table_with_missing_values():
+    return np.log(SALES - 1.5)  # FAULT invalid
+
+
+def pandas_ufunc_passes_missing_values_on():
+    return np.log(SALES + 1), np.maximum(SALES["sold"], 1), np.sign(SALES)
+
+
 def pandas_percent_change_from_zero():
     return SALES["days"].pct_change()  # FAULT divbyzero
 

@@ -73,7 +73,8 @@ cdef int prepare(frame, CodeMap mapped, int offset) except -1:
             operand for operand in operands if Py_REFCNT(operand) > 3 or looks_bad(operand)
         ]
     cdef Step step = wait(frame, NEXT, offset)
-    step.operands, step.checked, step.unflagged = operands, checked, unflagged
+    hold(step, operands)
+    step.checked, step.unflagged = checked, unflagged
     if unflagged and instruction.role == CALL and instruction.callee_hides_flags == KERNEL:
         step.held_before = holds(operands, NAN) | holds(operands, INF)
     step.calls_ufunc = polled_flags and is_ufunc(callee_of(frame, instruction))
@@ -89,7 +90,7 @@ cdef inline int operand_occasions(CodeMap mapped) noexcept:
 
 cdef object callee_of(frame, Instruction *about_to_run):
     """This is known for a starred call too, whose arguments are not."""
-    if about_to_run.role != CALL or about_to_run.base < 0:
+    if about_to_run.role != CALL or about_to_run.depth < about_to_run.operands:
         return None
     cdef PyObject *callee = fp_frame_slot(<PyFrameObject *>frame, about_to_run.base)
     callee = callee or fp_frame_slot(<PyFrameObject *>frame, about_to_run.base + 1)

@@ -15,8 +15,15 @@ cdef Step tie(frame, int offset, bint may_hold_operands):
     cdef Step step = wait(frame, NEXT, offset)
     if may_hold_operands and step.operands is None and not jit_is_on:
         if step.map.at(PyFrame_GetLasti(<PyFrameObject *>frame)) == step.map.at(step.offset):
-            step.operands = step.map.operands(frame, step.offset)
+            hold(step, step.map.operands(frame, step.offset))
     return step
+
+
+cdef int hold(Step step, list operands) except -1:
+    step.operands = operands
+    if operands is None:
+        step.starred_callee = callee_of(step.frame, step.map.at(step.offset))
+    return 0
 
 
 def post(Event event):

@@ -25,6 +25,8 @@ cdef class Step:
     cdef readonly list events, suspects
     #: The instruction's operands, if they could be held.
     cdef public list operands
+    #: What a starred call calls. Its operands cannot be held.
+    cdef readonly object starred_callee
     #: Whether thorough mode is to look at the result.
     cdef public bint checked
     #: Whether the instruction's flags cannot be seen, so that its result has to tell.
