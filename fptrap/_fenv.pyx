@@ -1,5 +1,6 @@
 """The floating-point environment, and the door to the signal handler."""
 
+import atexit
 from collections import deque
 
 cimport cython
@@ -46,7 +47,9 @@ cdef extern from "fptrap/_native/traps.h":
     int fp_thread_state(int thread)
     void fp_signal_thread(int thread)
     const char *fp_library_at(uintptr_t address, uintptr_t *bias)
+    void fp_before_exit()
     void *fp_replacement(const char *name)
+    void fp_unblock_threads_of(const char *file)
     void fp_redirect_within(const char *file, const char *name, void *replacement, void **original)
 
 
@@ -230,11 +233,25 @@ cdef void restore_flags(int flags) noexcept:
     fesetexceptflag(&raised, flags)
 
 
+cdef class AfterExitHandlers:
+    """atexit lets go of its handlers once all have run, so this comes after the program's own."""
+
+    cdef bint called
+
+    def __call__(self):
+        self.called = True
+
+    def __dealloc__(self):
+        if self.called:
+            fp_before_exit()
+
+
 cdef bint install(const fp_wakers *wakers, bint may_step) noexcept:
     global EXECUTABLE
     import os
 
     EXECUTABLE = os.path.realpath("/proc/self/exe")
+    atexit.register(AfterExitHandlers())
     return fp_install(wakers, may_step)
 
 
@@ -317,6 +334,15 @@ def signal_thread(int thread):
 def replacement(str name):
     """The address of what redirected code calls in place of a function, or 0."""
     return <uintptr_t>fp_replacement(name.encode())
+
+
+cdef list kept_texts = []
+
+
+def unblock_threads_of(str file):
+    """Let the new threads of one library be armed, although it starts them with signals blocked."""
+    kept_texts.append(file.encode())
+    fp_unblock_threads_of(kept_texts[-1])
 
 
 cdef void redirect_within(

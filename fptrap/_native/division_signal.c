@@ -92,7 +92,7 @@ static void on_fpe(int number, siginfo_t *info, void *context)
 {
     int saved_errno = errno;
     int is_division = info->si_code == FPE_INTDIV || info->si_code == FPE_INTOVF;
-    if (!(is_division && opener && handle_division(context))) {
+    if (!(is_division && opener && !fp_is_finalizing() && handle_division(context))) {
         /* A division runs again and meets their handler; any other signal has to be sent anew. */
         sigaction(SIGFPE, &theirs, NULL);
         if (!is_division)

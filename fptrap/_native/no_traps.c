@@ -23,7 +23,9 @@ int fp_unmute(unsigned saved) { return 0; }
 int fp_thread_state(int thread) { return 0; }
 void fp_signal_thread(int thread) {}
 const char *fp_library_at(uintptr_t address, uintptr_t *bias) { return NULL; }
+void fp_before_exit(void) {}
 void *fp_replacement(const char *name) { return NULL; }
+void fp_unblock_threads_of(const char *file) {}
 void fp_redirect_within(const char *file, const char *name, void *replacement, void **original) {}
 
 #ifdef _MSC_VER

@@ -92,8 +92,13 @@ int fp_thread_state(int thread);
 void fp_signal_thread(int thread);
 /* The file that holds an address, and its load bias; NULL for JIT code. */
 const char *fp_library_at(uintptr_t address, uintptr_t *bias);
+/* To be called after the last exit handler. From then on only the calling thread is watched. */
+void fp_before_exit(void);
 /* What redirected code calls in place of a function, or NULL. */
 void *fp_replacement(const char *name);
+/* From now on, threads of the library whose path contains `file` start with our signals unblocked.
+   The text must last. */
+void fp_unblock_threads_of(const char *file);
 /* Redirect a library's calls to one of its own functions, for good, once fp_install has run.
    `file` is part of the library's path. If the call is found, `original` is set first. */
 void fp_redirect_within(const char *file, const char *name, void *replacement, void **original);

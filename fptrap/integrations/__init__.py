@@ -18,15 +18,16 @@ if TYPE_CHECKING:
 
 __all__ = ["Integration", "active", "start", "stop", "when_imported"]
 
-_LIBRARIES = ("numpy", "pandas", "ctypes", "cffi", "numba", "torch")
+#: The module that each waits for. numexpr starts its threads before its own import is over.
+_MODULES = ("numpy", "pandas", "numexpr.interpreter", "ctypes", "cffi", "numba", "torch")
 
 #: Those that have been started.
 active: list[Integration] = []
 
 
 def start(settings: Settings) -> None:
-    for library in _LIBRARIES:
-        when_imported(library, functools.partial(_start, library, settings))
+    for module in _MODULES:
+        when_imported(module, functools.partial(_start, module.partition(".")[0], settings))
 
 
 def stop() -> None:

@@ -290,6 +290,32 @@ def test_library_with_its_own_threads_and_compiler(name, first):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
+@pytest.mark.needs_traps
+@pytest.mark.parametrize("imported", ["before", "inside"])
+def test_workers_of_numexpr_are_watched(imported):
+    require("numexpr", "pandas")
+    done = run(divide_large_columns, imported=imported)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def divide_large_columns(imported):
+    os.environ["NUMEXPR_NUM_THREADS"] = os.environ["NUMEXPR_MAX_THREADS"] = "3"
+    if imported == "before":
+        import pandas as pd
+    with fptrap.enabled(on_fault="record") as watch:
+        import numexpr
+        import pandas as pd
+
+        column = pd.Series(range(2_000_000, -1, -1), dtype=float).where(lambda each: each != 5)
+        assert (column / (column + 1)).isna().sum() == 1
+        assert not kinds(watch)
+        assert (column / column).isna().sum() == 2
+    assert kinds(watch) == ["invalid"]
+    assert "numexpr" in watch.faults[0].library.file
+    assert not watch.unwatched
+    assert numexpr.get_num_threads() == 3
+
+
 @in_child
 def test_watching_leaves_the_interpreter_as_it_was(backend):
     import gc

@@ -27,12 +27,11 @@ int fp_tid(void)
     return fp_thread.tid;
 }
 
-/* When the interpreter exits, it frees the states of daemon threads that are still in a call. */
-int fp_is_open(void) { return fp_process.open && !fp_is_finalizing(); }
+int fp_is_open(void) { return fp_process.open && !fp_is_exiting(); }
 
 int fp_watched_kinds(void)
 {
-    return fp_thread.paused || fp_is_finalizing() ? 0 : fp_process.kinds | fp_thread.own_kinds;
+    return fp_thread.paused || fp_is_exiting() ? 0 : fp_process.kinds | fp_thread.own_kinds;
 }
 
 static void note_kinds(unsigned char kinds)
@@ -82,8 +81,10 @@ void fp_watch(int open, int kinds, int strict)
         fp_process.threads_changed = 1;
     if (open)
         swept_for = kinds;
-    if (open && !fp_process.open)
+    if (open && !fp_process.open) {
         fp_process.opener = thread;
+        fp_cancel_exit(); /* The program may have run its exit handlers by hand. */
+    }
     fp_process.ever_armed |= kinds;
     fp_process.kinds = kinds;
     fp_process.strict = strict;

@@ -70,7 +70,7 @@ static void set_masks(ucontext_t *context)
 static void take_over_kinds(ucontext_t *context)
 {
     struct fp_place place;
-    PyThreadState *thread = fp_is_finalizing() ? NULL : PyGILState_GetThisThreadState();
+    PyThreadState *thread = fp_is_exiting() ? NULL : PyGILState_GetThisThreadState();
     /* A worker has no next bytecode, so this signal is what renews its budget. */
     if (!thread || !fp_thread_place(thread, 0, &place)) {
         fp_renew_budget();
@@ -189,6 +189,7 @@ static void on_fpe(int number, siginfo_t *info, void *raw_context)
     int from_cpu = info->si_code > 0 && info->si_errno != FORWARDED_MARK;
     greg_t trap = context->uc_mcontext.gregs[REG_TRAPNO];
 
+    fp_begin_reading();
     if (fp_is_nudge(info)) {
         take_over_kinds(context);
         fp_restart_call(context, info);
@@ -199,6 +200,7 @@ static void on_fpe(int number, siginfo_t *info, void *raw_context)
         ours = fp_is_open() && !handles_own_division(context)
                && fp_skip_division(context, &fp_thread.skips, report_division);
     }
+    fp_end_reading();
     errno = saved_errno;
     if (!ours)
         forward(number, info, context);
@@ -263,6 +265,7 @@ static void in_forked_child(void)
 {
     fp_libraries_after_fork(1);
     fp_unwind_unlock();
+    fp_exiting_after_fork();
     fp_arming_after_fork();
     fp_events_after_fork();
 }

@@ -63,6 +63,14 @@ void fp_renew_budget(void);
 void fp_disarm_others(void);
 void fp_arming_after_fork(void);
 
+/* exiting.c; signal-safe. Without the GIL, Python's state may only be read between the first two,
+   and only once fp_is_exiting has said no. */
+void fp_begin_reading(void);
+void fp_end_reading(void);
+int fp_is_exiting(void);
+void fp_cancel_exit(void);
+void fp_exiting_after_fork(void);
+
 /* events.c; signal-safe. */
 struct fp_event *fp_begin_event(int kinds, enum fp_cause cause, uintptr_t address);
 void fp_publish(struct fp_event *event);

@@ -48,10 +48,24 @@ struct start {
     void *argument;
 };
 
+/* Not for all libraries, as some runtimes block signals until a thread is ready for them. */
+static _Atomic(const char *) unblocked_file;
+
+void fp_unblock_threads_of(const char *file) { unblocked_file = file; }
+
 static void *start_armed(void *pointer)
 {
     struct start start = *(struct start *)pointer;
     free(pointer);
+    uintptr_t bias;
+    const char *library = unblocked_file ? fp_library_at((uintptr_t)start.function, &bias) : NULL;
+    if (library && strstr(library, unblocked_file)) {
+        sigset_t ours;
+        sigemptyset(&ours);
+        sigaddset(&ours, SIGFPE);
+        sigaddset(&ours, SIGTRAP);
+        pthread_sigmask(SIG_UNBLOCK, &ours, NULL);
+    }
     fp_apply();
     return start.function(start.argument);
 }
@@ -83,6 +97,7 @@ static int our_timer_create(clockid_t clock, struct sigevent *event, timer_t *ti
 /* NumPy reports some births only this way, and glibc raises an overflow on x87, which is masked. */
 static int our_feraiseexcept(int raised)
 {
+    fp_begin_reading();
     int kinds = raised & fp_watched_kinds() & ~fp_thread.born;
     if (kinds) {
         int saved_errno = errno;
@@ -98,6 +113,7 @@ static int our_feraiseexcept(int raised)
         fp_resume(saved);
         errno = saved_errno;
     }
+    fp_end_reading();
     return feraiseexcept(raised);
 }
 
