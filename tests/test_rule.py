@@ -32,3 +32,15 @@ def test_thorough_mode_sees_long_double_arithmetic(backend):
     ):
         huge * 2
     assert [fault.location.source.strip() for fault in watch.faults] == ["huge * 2"]
+
+
+def test_report_tells_the_new_nan_from_those_of_the_inputs(backend):
+    values = np.array([1.0, np.nan, -1.0])
+    with (
+        pytest.warns(RuntimeWarning, match="invalid"),
+        fptrap.enabled(on_fault="record", backend=backend) as watch,
+    ):
+        np.sqrt(values)
+    [fault] = watch.faults
+    assert (fault.result.first, fault.operands) == ((1,), ["-1.0"])
+    assert fault.details["born at"].startswith("[2];")

@@ -36,6 +36,10 @@ class Integration:
         """Whether this is compiled code that may write its results into its arguments."""
         return False
 
+    def updates_arguments(self, callee: object) -> bool:
+        """Whether this function is known to write into arguments that it does not return."""
+        return False
+
     def only_reads(self, callee: object) -> bool:
         """Whether this compiled function is known to write into none of its arguments."""
         return False

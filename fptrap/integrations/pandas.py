@@ -39,7 +39,8 @@ class _Pandas(Integration):
     def finish(self, fault: Fault, suspect: Suspect) -> None:
         if issubclass(type(suspect.result), pd.DataFrame):
             fault.result = _describe(suspect.result, suspect.bits) or fault.result
-            fault.details.pop("inputs", None)
+            for of_blocks in ("inputs", "born at"):
+                fault.details.pop(of_blocks, None)
 
 
 integration = _Pandas()

@@ -97,6 +97,8 @@ def _calls_foreign_code(operation: Operation) -> bool:
 
 def may_write(operation: Operation, suspect: Suspect) -> bool:
     """Whether a call that returns numbers may also have stored some in its arguments."""
+    if any(each.updates_arguments(operation.callee) for each in integrations.active):
+        return True
     return _calls_foreign_code(operation) or usercode.in_users_library(suspect.event)
 
 
@@ -151,12 +153,12 @@ def _look_beyond_result(suspect: Suspect, operation: Operation, result: Search) 
         return FINITE
 
     # Where numbers were returned, the arguments are more likely inputs, whose NaNs are constants.
-    signed = result.saw_floats and suspect.bits == NAN and suspect.event.cause != Cause.FLAG
-    bits = SIGNED_NAN if signed else suspect.bits
+    doubtful, by_flag = result.saw_floats and suspect.bits == NAN, suspect.event.cause == Cause.FLAG
+    bits = SIGNED_NAN if doubtful and not by_flag else suspect.bits
     arguments = Search(operation.inputs, bits, Floats.IN_LISTS, known={})
     if not arguments.saw_arrays:  # It may have been given a bare address.
         arguments = Search(operation.named, bits, Floats.IN_LISTS, known={})
-    if arguments.bad and not (result.saw_floats and suspect.event.cause == Cause.FLAG):
+    if arguments.bad and not (doubtful and by_flag):
         suspect.carrier = arguments.bad[0]
         return None
     returned_nothing = operation.result is None or isinstance(operation.result, int)

@@ -45,7 +45,7 @@ def completed(step: Step, result: object) -> None:
             verdict.contain(suspect, reason)
         else:
             _note_birth(suspect, operation)
-            follow.begin(suspect, step)
+            follow.begin(suspect, operation)
         _offer_tally(suspect, operation, born=not reason)
     if step.checked:
         by_value.check_thoroughly(operation)

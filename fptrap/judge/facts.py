@@ -58,8 +58,8 @@ def of_operation(operation: Operation, carrier: Array, bits: int) -> dict[str, A
     if name := operation.name:
         facts["operation"] = name
     views = operation.input_views if operation.is_exact else []
-    if arrays := [f"{view.dtype}{list(view.shape)}" for view in views if view.shape]:
-        facts["details"] = {"inputs": ", ".join(arrays)}
+    arrays = [f"{view.dtype}{list(view.shape)}" for view in views if view.shape]
+    facts["details"] = {"inputs": ", ".join(arrays)} if arrays else {}
     numbers = [each for each in operation.inputs if type(each) is int or values.view(each)]
     overwritten = any(view.overlaps(carrier) for view in views)
     if not (name and operation.is_exact and numbers) or overwritten:
@@ -71,6 +71,8 @@ def of_operation(operation: Operation, carrier: Array, bits: int) -> dict[str, A
     complete = len(numbers) == len(operation.inputs) or not operation.symbol
     index = carrier.first_birth(views, bits)
     if complete and index is not None and all(map(carrier.accepts, views)):
+        if index != carrier.first_birth((), bits):
+            facts["details"]["born at"] = f"{list(index)}; those before it came with the inputs"
         texts = [
             number_text(view.item(index), view.dtype) if (view := values.view(each)) else str(each)
             for each in numbers

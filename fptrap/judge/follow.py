@@ -40,8 +40,9 @@ def _caller(frame: FrameType) -> FrameType | None:
     return frame.f_back and steps.program_frame(frame.f_back)
 
 
-def begin(suspect: Suspect, step: Step) -> None:
+def begin(suspect: Suspect, operation: Operation) -> None:
     """Take a suspect on from the instruction in which it was confirmed."""
+    step = operation.step
     if _ends_library(step.frame):
         reach_user(suspect, step)
         return
@@ -51,7 +52,7 @@ def begin(suspect: Suspect, step: Step) -> None:
     outermost = steps.wait(entry, Until.EXIT)
     suspect.call = outermost.memo = outermost.memo or _inputs_of(entry, caller, suspect)
     suspect.carrier = None
-    if suspect.call.bits & suspect.bits and not _is_plain_arithmetic(entry, caller):
+    if suspect.call.bits & suspect.bits and not _is_plain_arithmetic(operation, entry, caller):
         suspect.confirmed = False
         verdict.contain(suspect, confirm.IN_INPUTS)
     elif cause := _earlier_inf(suspect, step.frame):
@@ -83,10 +84,13 @@ def _inputs_of(entry: FrameType, caller: FrameType | None, suspect: Suspect) -> 
     return LibraryCall(old, bits)
 
 
-def _is_plain_arithmetic(entry: FrameType, caller: FrameType | None) -> bool:
-    """Whether user code wrote `a / b` or `log(a)` on a library's own kind of array."""
+def _is_plain_arithmetic(birth: Operation, entry: FrameType, caller: FrameType | None) -> bool:
+    """Whether user code wrote `a / b`, `log(a)` or `a.apply(log)` on a library's kind of array."""
     if entry.f_code.co_name in _ARITHMETIC:
         return True
+    if birth.role == Role.CALL and birth.is_elementwise:
+        if any(each is birth.callee for each in expressions.parameters(entry)):
+            return True
     mapped = caller and code_map(caller.f_code)
     return bool(caller and mapped and mapped.role(caller.f_lasti) == Role.OPERATOR)
 

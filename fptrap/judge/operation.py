@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import _operator
 from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from types import BuiltinMethodType, MethodType, MethodWrapperType
 from typing import Any, Generic, TypeVar
 
@@ -86,12 +88,20 @@ class Operation:
     def callee(self) -> object:
         if self.role != Role.CALL:
             return None
-        operands, callee = self.step.operands, self.step.starred_callee
-        if operands is not None or callee is None:
-            callee = next(iter(self._named if operands is None else operands), None)
-        # `__array_ufunc__` passes a ufunc on as `getattr(ufunc, "__call__")`.
+        held = self.step.operands or [self.step.starred_callee]
+        # While a method or a partial runs, its first argument lies in its place on the stack.
+        return self._unwrapped(held[0] if callable(held[0]) else next(iter(self._named), None))
+
+    def _unwrapped(self, callee: object) -> object:
+        if type(callee) is partial:
+            return callee.func
+        # An `__array_ufunc__` hands its ufunc on in one of these two ways.
         if type(callee) is MethodWrapperType and callee.__name__ == "__call__":
             return callee.__self__
+        if type(callee) is BuiltinMethodType and callee.__name__ == "__array_ufunc__":
+            for ufunc, method in pairwise(self._named):
+                if type(method) is str and method == "__call__":
+                    return ufunc
         return callee
 
     def _without_callee(self, operands: list[object]) -> list[object]:
@@ -100,6 +110,8 @@ class Operation:
         first = operands[0]
         if isinstance(first, MethodType | BuiltinMethodType):
             return [first.__self__, *operands[1:]]
+        if type(first) is partial:
+            return [*first.args, *operands[1:]]
         # A compiled function can lead to a whole compiler's objects, and none is its input.
         return operands[1:] if callable(first) else operands
 

@@ -69,6 +69,10 @@ def pandas_ufunc_on_a_table_with_missing_values():
     return np.log(SALES - 1.5)  # FAULT invalid
 
 
+def pandas_applies_a_ufunc_beside_missing_values():
+    return (SALES["sold"] - 1).apply(np.sqrt)  # FAULT invalid
+
+
 def pandas_ufunc_passes_missing_values_on():
     return np.log(SALES + 1), np.maximum(SALES["sold"], 1), np.sign(SALES)
 

@@ -1,6 +1,7 @@
 """Cases for each row of the rule, in plain Python and NumPy. See cases.py."""
 
 import contextlib
+import functools
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -133,6 +134,22 @@ def nan_from_an_earlier_inf():
 
 def birth_beside_missing_values():
     return np.sqrt(MISSING - 1.5)  # FAULT invalid
+
+
+def partial_ufunc_beside_missing_values():
+    zero_over, larger = functools.partial(np.divide, 0.0), functools.partial(np.maximum, MISSING)
+    larger(ONES)
+    return zero_over(MISSING - 1)  # FAULT invalid
+
+
+def array_subclass_beside_missing_values():
+    class Quantity(np.ndarray):
+        def __array_ufunc__(self, ufunc, method, *inputs, **keywords):
+            plain = [np.asarray(each) for each in inputs]
+            return super().__array_ufunc__(ufunc, method, *plain, **keywords)  # FAULT invalid
+
+    np.maximum(MISSING.view(Quantity), 0)
+    return np.sqrt((MISSING - 1.5).view(Quantity))
 
 
 def reduction_overflows():

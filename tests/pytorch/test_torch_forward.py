@@ -40,6 +40,23 @@ def test_ops_that_raise_no_trap_are_found_in_every_form(watching, dtype, size):
     assert [fault.count for fault in watch.faults] == [1, 1, 1, 1]
 
 
+def test_composite_op_that_stores_its_nan(on_host):
+    swap = torch.tensor([[0.0, 1.0], [1.0, 0.0]], requires_grad=True)
+    with on_host() as watch:
+        (swap @ swap).logdet().backward()
+        swap.logdet()
+    assert sites(watch) == [("invalid", "swap.logdet()")]
+
+
+def test_running_variance_that_overflows_in_place(on_host):
+    norm, batch = nn.BatchNorm1d(2).half(), torch.tensor([[6e4, 1], [-6e4, 2]]).half()
+    with on_host() as watch:
+        norm(batch / 1000)
+        norm(batch)
+    assert norm.running_var.isinf().any()
+    assert sites(watch) == [("overflow", "norm(batch)")]
+
+
 def test_complex_births_are_found(watching):
     z = torch.tensor([1 + 1j, 0])
     with watching() as watch:

@@ -116,8 +116,12 @@ class _Torch(Integration):
     def is_elementwise(self, callee: object) -> bool:
         return bool(ops.is_elementwise(_native_name(callee).removeprefix("_foreach_").rstrip("_")))
 
+    def updates_arguments(self, callee: object) -> bool:
+        """These keep running statistics."""
+        return _native_name(callee) in ("batch_norm", "instance_norm")
+
     def only_reads(self, callee: object) -> bool:
-        return _native_name(callee)[-1:] not in ("", "_")
+        return _native_name(callee)[-1:] not in ("", "_") and not self.updates_arguments(callee)
 
     def excuse(self, suspect: Suspect, frame: FrameType) -> str | None:
         place = stacks.locate(*stacks.user_place(suspect.stack))

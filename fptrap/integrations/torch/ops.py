@@ -50,6 +50,8 @@ _silent_when_narrow = _names("""
 MEASURE = "aten::aminmax.out"
 #: Casts are guarded above autograd, where those that torch makes of every scalar do not pass.
 CASTS = ("aten::to.dtype", "aten::type_as")
+#: So are composites that store a NaN as a constant, since they have no kernel beneath it.
+_COMPOSITES = ("aten::logdet",)
 
 is_elementwise = _names(f"""{_MATH}
     add sub rsub mul div true_divide divide multiply subtract floor_divide square float_power
@@ -203,7 +205,7 @@ def untrapped() -> list[tuple[str, str]]:
         if _silent(base := base_name(name)) or _silent_when_narrow(base) or _rounds(name)
     ]
     guarded = [(name, "CPU") for name in names if _runs_on(name, "CPU")]
-    return guarded + [(name, "AutogradCPU") for name in CASTS]
+    return guarded + [(name, "AutogradCPU") for name in (*CASTS, *_COMPOSITES)]
 
 
 def _is_view(name: str) -> bool:
