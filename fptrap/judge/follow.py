@@ -88,9 +88,9 @@ def _is_plain_arithmetic(birth: Operation, entry: FrameType, caller: FrameType |
     """Whether user code wrote `a / b`, `log(a)` or `a.apply(log)` on a library's kind of array."""
     if entry.f_code.co_name in _ARITHMETIC:
         return True
-    if birth.role == Role.CALL and birth.is_elementwise:
-        if any(each is birth.callee for each in expressions.parameters(entry)):
-            return True
+    is_ufunc = birth.role == Role.CALL and birth.is_elementwise
+    if is_ufunc and any(each is birth.callee for each in expressions.parameters(entry)):
+        return True
     mapped = caller and code_map(caller.f_code)
     return bool(caller and mapped and mapped.role(caller.f_lasti) == Role.OPERATOR)
 
