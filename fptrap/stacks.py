@@ -51,14 +51,15 @@ def locate(code: CodeType, offset: int) -> Location:
     mapped = code_map(code)
     location: Location | None = mapped.memo.get(offset)
     if location is None:
-        location = mapped.memo[offset] = _locate(code, offset, mapped.memo.get("module"))
+        file = mapped.memo.get("file", code.co_filename)
+        location = mapped.memo[offset] = _locate(code, offset, file, mapped.memo.get("module"))
     return location
 
 
-def _locate(code: CodeType, offset: int, module: str | None) -> Location:
+def _locate(code: CodeType, offset: int, file: str, module: str | None) -> Location:
     line, last_line, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
     line = line or code.co_firstlineno
-    lines = source_lines(code.co_filename)
+    lines = source_lines(file)
     source = lines[line - 1].rstrip() if line <= len(lines) else None
     span = None
     if source and start is not None and end is not None:
@@ -66,7 +67,7 @@ def _locate(code: CodeType, offset: int, module: str | None) -> Location:
         encoded = source.encode(errors="replace")
         start, end = (len(encoded[:column].decode(errors="ignore")) for column in (start, end))
         span = start, end if last_line == line else len(source)
-    return Location(code.co_filename, line, code.co_name, module, source, span)
+    return Location(file, line, code.co_name, module, source, span)
 
 
 def source_lines(file: str) -> list[str]:

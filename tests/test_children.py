@@ -165,6 +165,21 @@ def test_reused_joblib_workers_report_to_each_block_and_not_between(run):
     assert "fptrap" not in result.stderr
 
 
+def test_function_that_was_pickled_for_a_worker_keeps_its_file(run):
+    pytest.importorskip("joblib")
+    result = run("""
+        import fptrap, joblib, os
+        def grow(x):
+            x * x  # fptrap: ignore
+            return x * 10
+        with fptrap.enabled(on_fault="record") as watch:
+            joblib.Parallel(2)([joblib.delayed(grow)(1e308)])
+        [fault] = watch.faults
+        print(os.path.samefile(fault.location.file, __file__), fault.location.source.strip())
+        """)
+    assert result.stdout == "True return x * 10\n"
+
+
 def test_child_sees_its_own_environment_path_and_sitecustomize(run, watched, tmp_path):
     (tmp_path / "custom").mkdir()
     (tmp_path / "custom" / "sitecustomize.py").write_text("print('customised')")

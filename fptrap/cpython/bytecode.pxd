@@ -46,11 +46,15 @@ cdef struct Instruction:
     bint assigns
     # Whether it is one of + - * / and unary -, which no library leaves to a maths function.
     bint is_basic
+    # Whether it is an operator such as /=.
+    bint is_augmented
     # Whether it traps so often that it is run muted.
     bint muted
     # For the flags sensor: what was last called here, and whether its flags go unseen.
     void *callee
     int callee_hides_flags
+    # How often the operands were searched for a NaN in vain.
+    int clean_looks
     # For the hooks: switched off here, and how many idle events to sit out before that.
     bint disabled
     int credit

@@ -81,10 +81,6 @@ FREE_THREADED = bool(FP_FREE_THREADED)
 
 #: The symbol of each argument of BINARY_OP.
 SYMBOLS = [symbol for _, symbol in opcode._nb_ops]
-cdef int MATMUL = SYMBOLS.index("@"), MATMUL_IN_PLACE = SYMBOLS.index("@=")
-cdef frozenset BASIC = frozenset(
-    [number for number, symbol in enumerate(SYMBOLS) if symbol.rstrip("=") in ("+", "-", "*", "/")]
-)
 cdef int SUBSCRIPT = SYMBOLS.index("[]") if "[]" in SYMBOLS else -1
 
 cdef str OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -224,9 +220,10 @@ cdef class CodeMap:
                 occasions |= BEFORE_CALL
             elif instruction.role == OPERATOR:
                 occasions |= BEFORE_OPERATOR
-                instruction.is_basic = instruction.opcode != BINARY_OP or argument in BASIC
-                if instruction.opcode == BINARY_OP and argument in (MATMUL, MATMUL_IN_PLACE):
-                    occasions |= BEFORE_MATMUL
+                symbol = <str>SYMBOLS[argument] if instruction.opcode == BINARY_OP else "-"
+                instruction.is_basic = symbol.rstrip("=") in ("+", "-", "*", "/")
+                instruction.is_augmented = symbol.endswith("=")
+                occasions |= BEFORE_MATMUL if symbol.startswith("@") else 0
             for covered in range(first, end):
                 self.units[covered].head, self.units[covered].occasions = unit, occasions
             effect = stack_effect(instruction, False)

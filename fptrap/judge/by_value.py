@@ -20,6 +20,7 @@ from fptrap.values import Floats, Search
 #: These give memory that nobody has written.
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "ndarray", "masked_all"}
 _ALLOCATORS |= {"new_empty", "new_empty_strided", "Tensor", "FloatTensor", "DoubleTensor"}
+_ALLOCATORS |= {"resize_", "resize_as_", "set_"}
 #: These hand out a value that was made elsewhere.
 _GETTERS = {"next", "anext", "send", "getattr", "globals", "locals", "vars", "eval", "result"}
 _GETTERS |= {"get", "get_nowait", "pop", "popleft", "popitem", "heappop", "recv"}
@@ -45,10 +46,10 @@ def check_thoroughly(operation: Operation) -> None:
 
 
 def hides_flags(callee: object) -> Hiding:
-    for integration in integrations.active:
-        if integration.hides_flags(callee):
-            return Hiding.KERNEL if integration.is_foreign(callee) else Hiding.IN_RESULT
-    return Hiding.SHOWS_FLAGS
+    is_foreign = any(each.is_foreign(callee) for each in integrations.active)
+    if any(each.hides_flags(callee) for each in integrations.active):
+        return Hiding.KERNEL if is_foreign else Hiding.IN_RESULT
+    return Hiding.FOREIGN if is_foreign else Hiding.SHOWS_FLAGS
 
 
 def _kernel_events(operation: Operation, held_before: int) -> list[Event]:
@@ -66,12 +67,15 @@ def _kernel_events(operation: Operation, held_before: int) -> list[Event]:
 
 def hidden_events(operation: Operation) -> list[Event]:
     """The flags that a result shows to have been raised. They are then judged as any others."""
-    if operation.step.held_before is not None:
-        return _kernel_events(operation, operation.step.held_before)
+    held_before = operation.step.held_before
+    if operation.step.is_kernel:
+        return _kernel_events(operation, held_before or 0)
     result = _bad_result(operation)
     if not result or not operation.is_exact:
         return []
-    inputs = Search(operation.inputs, NAN | INF, Floats.OUTSIDE_OBJECTS).bad
+    # An operand that was clean before and is bad now is the result of an op in place.
+    given = [] if held_before == 0 else operation.inputs
+    inputs = Search(given, NAN | INF, Floats.OUTSIDE_OBJECTS).bad
     explained = 0
     for view in () if operation.is_elementwise else inputs:
         explained |= NAN | INF if view.holds(NAN) else INF

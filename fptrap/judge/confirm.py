@@ -154,7 +154,9 @@ def _look_beyond_result(suspect: Suspect, operation: Operation, result: Search) 
 
     # Where numbers were returned, the arguments are more likely inputs, whose NaNs are constants.
     doubtful, by_flag = result.saw_floats and suspect.bits == NAN, suspect.event.cause == Cause.FLAG
-    bits = SIGNED_NAN if doubtful and not by_flag else suspect.bits
+    # The flag may be that of a comparison with a NaN that the call was given.
+    was_given = suspect.bits == NAN and bool((operation.step.held_before or 0) & NAN)
+    bits = SIGNED_NAN if (doubtful and not by_flag) or was_given else suspect.bits
     arguments = Search(operation.inputs, bits, Floats.IN_LISTS, known={})
     if not arguments.saw_arrays:  # It may have been given a bare address.
         arguments = Search(operation.named, bits, Floats.IN_LISTS, known={})

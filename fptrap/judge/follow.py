@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from types import CodeType, FrameType
 
 from fptrap import integrations, kinds, scope
-from fptrap._arrays import INF, NAN
+from fptrap._arrays import INF, NAN, Array
 from fptrap.cpython import expressions
 from fptrap.cpython.bytecode import FRAMES_READABLE, FREE_THREADED, Role, code_map
 from fptrap.judge import confirm, verdict
@@ -50,7 +50,8 @@ def begin(suspect: Suspect, operation: Operation) -> None:
     while (caller := _caller(entry)) and not _ends_library(caller):
         entry = caller
     outermost = steps.wait(entry, Until.EXIT)
-    suspect.call = outermost.memo = outermost.memo or _inputs_of(entry, caller, suspect)
+    outermost.memo = outermost.memo or _inputs_of(entry, caller, _made(suspect, operation))
+    suspect.call = outermost.memo
     suspect.carrier = None
     if suspect.call.bits & suspect.bits and not _is_plain_arithmetic(operation, entry, caller):
         suspect.confirmed = False
@@ -71,13 +72,22 @@ def _earlier_inf(suspect: Suspect, frame: FrameType) -> Suspect | None:
     return None
 
 
-def _inputs_of(entry: FrameType, caller: FrameType | None, suspect: Suspect) -> LibraryCall:
+def _made(suspect: Suspect, birth: Operation) -> list[Array]:
+    """The bad outputs of an operation, which may have many, and may write a whole list in place."""
+    if not (carrier := suspect.carrier):
+        return []
+    lists = [each for each in birth.inputs if type(each) is list or type(each) is tuple]
+    written = [each for each in lists if any(item is carrier.owner for item in each)]
+    outputs = Search([birth.result, *written], suspect.bits, Floats.IN_LISTS, everything=True)
+    return [carrier, *outputs.bad]
+
+
+def _inputs_of(entry: FrameType, caller: FrameType | None, new: list[Array]) -> LibraryCall:
     """Taken at the first birth in a call, which cannot have been stored anywhere else yet."""
     parameters = expressions.parameters(entry)
     named = expressions.named_values(caller, caller.f_lasti) if caller else []
-    new = suspect.carrier
     bad = Search([*parameters, *named], NAN | INF, everything=True).bad
-    old = {id(view.owner): view.owner for view in bad if not (new and view.overlaps(new))}
+    old = {id(view.owner): view.owner for view in bad if not any(map(view.overlaps, new))}
     bits = 0
     for view in Search(parameters, NAN | INF, Floats.IN_LISTS, everything=True).bad if old else ():
         bits |= view.holds(NAN | INF) if id(view.owner) in old else 0

@@ -19,6 +19,8 @@ _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}"
 _STANDARD = os.path.join(os.path.realpath(os.path.dirname(os.__file__)), "")
 _OURS = os.path.join(os.path.realpath(os.path.dirname(os.path.dirname(__file__))), "")
 _SYSTEM = ("/usr/", "/lib/", "/lib64/", "/nix/store/", "/opt/intel/", "/System/")
+#: What cloudpickle puts in place of the file of a function that it sends. The lines stay right.
+_PICKLED = "<dynamic-code>"
 _EXECUTORS = ("concurrent.futures.thread", "concurrent.futures.process", "multiprocessing.pool")
 
 _packages: frozenset[str] = frozenset()
@@ -78,6 +80,8 @@ def classify(frame: FrameType) -> int:
     if file.startswith("<"):
         # Compiled from a string: it is the module's that it runs in, or else its caller's.
         home = dict.get(frame.f_globals, "__file__")
+        if file == _PICKLED and type(home) is str:
+            code_map(frame.f_code).memo["file"] = home
         if module == "__main__":
             return Origin.USER
         if type(home) is not str:

@@ -41,8 +41,7 @@ def gaps(ledger: Ledger) -> None:
     """Say in a watch what the sensors have had to leave out."""
     if ledger.backend == "trap":
         threads.refresh()
-        if threads.blocking:
-            names = ", ".join(sorted(set(threads.blocking.values())))
+        if names := ", ".join(threads.unarmed()):
             ledger.add_unwatched(f"threads that block SIGFPE ({names})")
     if _fenv.lost_events():
         ledger.add_unwatched("some traps, when more came at once than could be kept")

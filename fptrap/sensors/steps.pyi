@@ -20,6 +20,7 @@ class Origin(IntEnum):
 
 class Hiding(IntEnum):
     SHOWS_FLAGS = ...
+    FOREIGN = ...
     IN_RESULT = ...
     KERNEL = ...
 
@@ -40,6 +41,7 @@ class Step:
     starred_callee: object
     checked: bool
     unflagged: bool
+    is_kernel: bool
     held_before: int | None
     explained: bool
     delivery: Delivery | None

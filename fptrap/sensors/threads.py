@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from _thread import get_native_id
 
 from fptrap import _fenv, interrupts
@@ -14,7 +15,7 @@ _STARTING_BIT = 1 << 31
 _RT_SIGTIMEDWAIT = 128
 
 #: The names of the threads that block SIGFPE, and so cannot be armed.
-blocking: dict[int, str] = {}
+_blocking: dict[int, str] = {}
 
 
 def refresh() -> None:
@@ -24,12 +25,20 @@ def refresh() -> None:
     found = {}
     for thread in map(int, os.listdir("/proc/self/task")):
         state = _fenv.thread_state(thread)
-        if thread in blocking and state:
-            found[thread] = blocking[thread]
+        if thread in _blocking and state:
+            found[thread] = _blocking[thread]
         elif state and (name := _arm(thread)):
             found[thread] = name
-    blocking.clear()
-    blocking.update(found)
+    _blocking.clear()
+    _blocking.update(found)
+
+
+def unarmed() -> list[str]:
+    """The names of the threads that cannot be armed, and that may compute."""
+    # This one only hands out file descriptors, in each DataLoader worker for example.
+    sharer = getattr(sys.modules.get("multiprocessing.resource_sharer"), "_resource_sharer", None)
+    idle = getattr(getattr(sharer, "_thread", None), "native_id", None)
+    return sorted({name for thread, name in list(_blocking.items()) if thread != idle})
 
 
 def _arm(thread: int) -> str | None:

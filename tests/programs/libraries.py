@@ -151,6 +151,19 @@ def _largest(values):
     return best
 
 
+@numba.njit
+def _count_positive(values):
+    count = 0
+    for value in values:
+        if value > 0:
+            count += 1
+    return count
+
+
+def numba_counts_among_missing_values():
+    return _count_positive(SALES["sold"].to_numpy()), _count_positive(np.full(99, np.nan))
+
+
 def numba_writes_into_an_argument():
     out = np.ones(3)
     _ratio_into(np.zeros(3), np.arange(3.0), out)  # FAULT invalid

@@ -57,6 +57,17 @@ def test_running_variance_that_overflows_in_place(on_host):
     assert sites(watch) == [("overflow", "norm(batch)")]
 
 
+def test_birth_in_place_that_only_a_worker_meets(watching):
+    first, second, divisors = torch.ones(3, 1_000_000).unbind()
+    second[-1], divisors[-1] = 3e38, 0
+    with watching() as watch:
+        first /= divisors
+        first *= 2
+        second.mul_(10)
+        divisors.masked_fill_(divisors == 0, -math.inf)
+    assert sites(watch) == [("divbyzero", "first /= divisors"), ("overflow", "second.mul_(10)")]
+
+
 def test_complex_births_are_found(watching):
     z = torch.tensor([1 + 1j, 0])
     with watching() as watch:

@@ -140,8 +140,9 @@ def test_data_loader_workers_survive_and_report(tmp_path):
     )
     done = run_python("-m", "fptrap", "--json", "report.json", script, cwd=tmp_path)
     assert done.stdout == "[0.69, -inf, 0.0]\n"
-    faults = json.loads((tmp_path / "report.json").read_text())["faults"]
-    assert [(fault["kind"], fault["location"]["line"]) for fault in faults] == [("divbyzero", 3)]
+    report = json.loads((tmp_path / "report.json").read_text())
+    found = [(fault["kind"], fault["location"]["line"]) for fault in report["faults"]]
+    assert (found, report["unwatched"]) == ([("divbyzero", 3)], [])
 
 
 @pytest.mark.needs_traps

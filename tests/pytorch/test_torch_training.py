@@ -78,6 +78,19 @@ def test_adam_in_half_is_explained_and_stops_a_librarys_loop(watching, library):
     assert trainer.steps <= 1
 
 
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "Adagrad", "RMSprop"])
+@pytest.mark.parametrize("foreach", [False, True])
+def test_a_step_that_spoils_several_parameters_is_found(watching, name, foreach):
+    layer = nn.Linear(4, 2).half()
+    optimizer = getattr(torch.optim, name)(layer.parameters(), foreach=foreach)
+    (layer(torch.ones(4).half()) * 1e-4).sum().backward()
+    with watching() as watch:
+        optimizer.step()
+    assert not any(parameter.isfinite().any() for parameter in layer.parameters())
+    fault = watch.faults[0]
+    assert (fault.kind, fault.location.source.strip()) == ("divbyzero", "optimizer.step()")
+
+
 @pytest.mark.parametrize("loss", ["log_loss", "root_loss"])
 def test_a_librarys_loop_stops_before_a_weight_is_touched(watching, library, loss):
     module = library(TRAINER)

@@ -3,8 +3,16 @@
 cpdef enum Hiding:
     # What a callee does with its flags, and so what has to be looked at.
     SHOWS_FLAGS
+    # It shows them, but may write into its operands.
+    FOREIGN
     IN_RESULT
+    # It hides them, and may write into its operands.
     KERNEL
+
+cdef enum:
+    # A search of the operands can cost far more than the call, so a place that gets no NaNs is
+    # searched only this often.
+    MOST_CLEAN_LOOKS = 64
 
 # NumPy numbers its types bool, the integers, float32, float64, and then all others.
 cdef int NUMPY_DOUBLE = 12
@@ -75,10 +83,29 @@ cdef int prepare(frame, CodeMap mapped, int offset) except -1:
     cdef Step step = wait(frame, NEXT, offset)
     hold(step, operands)
     step.checked, step.unflagged = checked, unflagged
-    if unflagged and instruction.role == CALL and instruction.callee_hides_flags == KERNEL:
-        step.held_before = holds(operands, NAN) | holds(operands, INF)
+    if polled_flags and operands and not is_python:
+        look_before(step, instruction)
     step.calls_ufunc = polled_flags and is_ufunc(callee_of(frame, instruction))
     return 0
+
+
+cdef int look_before(Step step, Instruction *instruction) except -1:
+    """Note what the operands hold, if the instruction may write into them."""
+    cdef int hiding = instruction.callee_hides_flags
+    step.is_kernel = step.unflagged and hiding == KERNEL
+    if step.is_kernel or (step.unflagged and step.map.origin == USER and is_in_place(step)):
+        step.held_before = holds(step.operands, NAN) | holds(step.operands, INF)
+    elif hiding == FOREIGN and instruction.clean_looks < MOST_CLEAN_LOOKS:
+        step.held_before = holds(step.operands, NAN)
+        instruction.clean_looks += not step.held_before
+    return 0
+
+
+cdef bint is_in_place(Step step) except -1:
+    first = step.operands[0]
+    if type(first) is BuiltinFunctionType or type(first) is METHOD_DESCRIPTOR:
+        return first.__name__.endswith("_")
+    return step.map.at(step.offset).is_augmented
 
 
 cdef inline int operand_occasions(CodeMap mapped) noexcept:
@@ -122,7 +149,7 @@ cdef bint hides_flags(Instruction *instruction, list operands) except -1:
             instruction.callee_hides_flags = judge.hides_flags(operands[0])
         finally:
             _fenv.resume(saved)
-    return instruction.callee_hides_flags != SHOWS_FLAGS
+    return instruction.callee_hides_flags >= IN_RESULT
 
 
 cdef bint looks_bad(result) except -1:

@@ -166,7 +166,7 @@ cdef object finish(Step step, int offset):
     error = None
     if step.events and tallies and count_as_repeat(step, result):
         step.events = []
-    elif step.events or step.suspects or step.held_before is not None or (
+    elif step.events or step.suspects or step.is_kernel or (
         (step.checked or step.unflagged) and looks_bad(result)
     ):
         error = ask(judge.completed, (step, result))

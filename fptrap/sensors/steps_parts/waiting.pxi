@@ -31,7 +31,9 @@ cdef class Step:
     cdef public bint checked
     #: Whether the instruction's flags cannot be seen, so that its result has to tell.
     cdef readonly bint unflagged
-    #: For a parallel kernel, which may write into its operands: the bits that they held before.
+    #: Whether it calls a parallel kernel, whose operands have to tell as well.
+    cdef readonly bint is_kernel
+    #: If it may write into its operands: the bits that they held before, or None if not known.
     cdef readonly object held_before
     #: Whether a birth in a callback has been judged since it began.
     cdef readonly bint explained
