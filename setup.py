@@ -36,7 +36,7 @@ C_SOURCES = {
     "fptrap.atomic": [FRAMES],
     "fptrap.cpython.bytecode": [FRAMES],
     "fptrap.cpython.hooks": [PACKAGE / "cpython/tracing.c", FRAMES],
-    "fptrap.sensors.steps": [FRAMES],
+    "fptrap.sensors.steps": [PACKAGE / "cpython/room.c", FRAMES],
 }
 
 

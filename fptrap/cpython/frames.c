@@ -68,6 +68,9 @@ void fp_extend_recursion(PyThreadState *thread, int frames)
 #else
     thread->py_recursion_remaining += frames;
 #endif
+#if PY_VERSION_HEX >= 0x030C0000 && PY_VERSION_HEX < 0x030E0000
+    thread->c_recursion_remaining += frames;
+#endif
 }
 
 const void *fp_frame_identity(PyFrameObject *frame) { return frame->f_frame; }

@@ -58,6 +58,10 @@ cdef extern from "Python.h":
     Py_ssize_t Py_REFCNT(object)
 
 
+cdef extern from "fptrap/cpython/room.h":
+    object fp_call_with_room(function, tuple arguments)
+
+
 #: In place of a result that could not be read.
 UNKNOWN = object()
 
@@ -94,7 +98,7 @@ cdef object ask(function, tuple arguments):
     fp_extend_recursion(PyThreadState_Get(), HEADROOM)
     try:
         try:
-            function(*arguments)
+            fp_call_with_room(function, arguments)
         except Exception as error:
             judge.failed(error)
     except BaseException as error:

@@ -1,0 +1,70 @@
+#include "room.h"
+
+/* From 3.14 on CPython watches the stack pointer itself, and would take a spare stack for an
+   overflow. */
+#if defined(__GLIBC__) && PY_VERSION_HEX < 0x030E0000
+
+#include <pthread.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#define LEAST_ROOM (128 << 10)
+#define SPARE_SIZE (1 << 20)
+
+/* It lies at the top of the spare stack, as two contexts would take much of a small one. */
+struct call {
+    PyObject *function, *arguments, *result;
+    ucontext_t caller, callee;
+};
+
+static __thread struct call *running;
+static __thread uintptr_t stack_end;
+
+static int has_room(void)
+{
+    pthread_attr_t attributes;
+    void *lowest;
+    size_t size;
+    if (!stack_end && !pthread_getattr_np(pthread_self(), &attributes)) {
+        stack_end = pthread_attr_getstack(&attributes, &lowest, &size) ? 1 : (uintptr_t)lowest;
+        pthread_attr_destroy(&attributes);
+    }
+    /* On any other stack than the thread's own, the difference is huge. */
+    return (uintptr_t)__builtin_frame_address(0) - stack_end > LEAST_ROOM;
+}
+
+static void run(void)
+{
+    struct call *call = running;
+    call->result = PyObject_CallObject(call->function, call->arguments);
+}
+
+PyObject *fp_call_with_room(PyObject *function, PyObject *arguments)
+{
+    if (has_room())
+        return PyObject_CallObject(function, arguments);
+    int kind = MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK;
+    char *spare = mmap(NULL, SPARE_SIZE, PROT_READ | PROT_WRITE, kind, -1, 0);
+    if (spare == MAP_FAILED)
+        return PyErr_NoMemory();
+    struct call *call = running = (struct call *)(spare + SPARE_SIZE) - 1;
+    call->function = function;
+    call->arguments = arguments;
+    getcontext(&call->callee);
+    call->callee.uc_stack = (stack_t){.ss_sp = spare, .ss_size = (char *)call - spare};
+    call->callee.uc_link = &call->caller;
+    makecontext(&call->callee, run, 0);
+    swapcontext(&call->caller, &call->callee);
+    PyObject *result = call->result;
+    munmap(spare, SPARE_SIZE);
+    return result;
+}
+
+#else
+
+PyObject *fp_call_with_room(PyObject *function, PyObject *arguments)
+{
+    return PyObject_CallObject(function, arguments);
+}
+
+#endif

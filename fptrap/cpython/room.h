@@ -1,0 +1,10 @@
+/* Room on the C stack for the judge, whose late imports run the parser. A thread may have 32 KiB. */
+#ifndef FPTRAP_ROOM_H
+#define FPTRAP_ROOM_H
+
+#include <Python.h>
+
+/* As PyObject_CallObject, but on a spare stack if this thread's own is nearly used up. */
+PyObject *fp_call_with_room(PyObject *function, PyObject *arguments);
+
+#endif
