@@ -93,7 +93,9 @@ class Program:
             return
         name, source = self._file or "<string>", self._source
         if self._file:
-            vars(main).update(__file__=name, __cached__=None)
+            main.__file__ = name
+            if sys.version_info < (3, 15):
+                vars(main)["__cached__"] = None
         if isinstance(source, bytes) and source.startswith(importlib.util.MAGIC_NUMBER):
             main.__loader__ = importlib.machinery.SourcelessFileLoader("__main__", name)
             exec(marshal.loads(source[16:]), vars(main))
@@ -103,9 +105,10 @@ class Program:
             main.__loader__ = importlib.machinery.SourceFileLoader("__main__", name)
         else:
             text = source if isinstance(source, str) else importlib.util.decode_source(source)
-            stacks.typed[name] = lines = text.splitlines(keepends=True)
+            stacks.typed[name] = text.splitlines(keepends=True)
             if name == "<string>" and sys.version_info >= (3, 13):  # whose tracebacks quote it
-                linecache.cache[name] = len(text), None, lines, name
+                key = code if hasattr(linecache, "_interactive_cache") else name
+                vars(linecache)["_register_code"](key, text, name)
         exec(code, vars(main))
 
 

@@ -102,7 +102,7 @@ class Round:
         self.expect("faults at the recursion limit", descend, "overflow")
 
     def small_stack(self):
-        self.expect("faults on a 32 KiB stack", lambda: self.native.one_by_zero_d(), "divbyzero")
+        self.expect("faults on a tiny stack", lambda: self.native.one_by_zero_d(), "divbyzero")
 
     def interrupt(self):
         # This comes first because importlib can leak its locks if it is interrupted.
@@ -130,7 +130,7 @@ class Round:
         fptrap.enable(on_fault="record", backend=self.backend)
         loads = self.storm, self.come_and_go, self.fork, self.load_and_unload, self.recurse
         threads = [threading.Thread(target=self.repeat, args=[load]) for load in loads]
-        threading.stack_size(32768)
+        threading.stack_size(isolation.SMALLEST_STACK)
         small = threading.Thread(target=self.repeat, args=[self.small_stack])
         small.start()
         threading.stack_size(0)

@@ -23,6 +23,7 @@ from .frames cimport (
     PyThreadState_Get,
     PyThreadState_GetFrame,
     PyThreadState_Next,
+    fp_code_has_tool_table,
     fp_extend_recursion,
     fp_is_finalizing,
 )
@@ -322,20 +323,6 @@ cdef int INSTRUCTIONS, EXITS, GLOBAL_EVENTS
 cdef PyMethodDef callbacks[6]
 
 
-# Once a second tool wants any event of a code object, CPython makes a table of the tools of each
-# instruction. It starts out empty, so the instruction events that were on have to be renewed.
-cdef extern from *:
-    """
-    #if PY_VERSION_HEX >= 0x030C0000 && PY_VERSION_HEX < 0x030E0000
-    #define TOOLS_OF(code) ((PyCodeObject *)(code))->_co_monitoring
-    #define has_tool_table(code) (TOOLS_OF(code) && TOOLS_OF(code)->per_instruction_tools)
-    #else
-    #define has_tool_table(code) 0
-    #endif
-    """
-    bint has_tool_table(object code)
-
-
 cdef int claim_tool() except -1:
     global tool, DISABLE, INSTRUCTIONS, EXITS, GLOBAL_EVENTS
     # The other ids are set aside for debuggers, coverage, profilers and optimizers.
@@ -372,7 +359,9 @@ cdef int monitor(frame, CodeMap mapped, int events, bint renew) except -1:
     cdef int unit
     code = <object>PyFrame_GetCode(<PyFrameObject *>frame)
     Py_DECREF(code)
-    if has_tool_table(code) and "has tool table" not in mapped.memo:
+    # Once a second tool wants any event of a code object, CPython makes a table of the tools of
+    # each instruction. It starts out empty, so the instruction events that were on are lost.
+    if fp_code_has_tool_table(code) and "has tool table" not in mapped.memo:
         mapped.memo["has tool table"] = renew = True
     if mapped.events & events == events and not renew:
         return 0

@@ -1,8 +1,6 @@
 #include "room.h"
 
-/* From 3.14 on CPython watches the stack pointer itself, and would take a spare stack for an
-   overflow. */
-#if defined(__GLIBC__) && PY_VERSION_HEX < 0x030E0000
+#ifdef __GLIBC__
 
 #include <pthread.h>
 #include <sys/mman.h>
@@ -33,15 +31,25 @@ static int has_room(void)
     return (uintptr_t)__builtin_frame_address(0) - stack_end > LEAST_ROOM;
 }
 
+/* From 3.14 on CPython watches the stack pointer, and has to be told. 3.14.0 cannot be. */
+int PyUnstable_ThreadState_SetStackProtection(PyThreadState *, void *, size_t) __attribute__((weak));
+void PyUnstable_ThreadState_ResetStackProtection(PyThreadState *) __attribute__((weak));
+#define MUST_TELL (PY_VERSION_HEX >= 0x030E0000)
+
 static void run(void)
 {
     struct call *call = running;
+    stack_t spare = call->callee.uc_stack;
+    if (MUST_TELL)
+        PyUnstable_ThreadState_SetStackProtection(PyThreadState_Get(), spare.ss_sp, spare.ss_size);
     call->result = PyObject_CallObject(call->function, call->arguments);
+    if (MUST_TELL)
+        PyUnstable_ThreadState_ResetStackProtection(PyThreadState_Get());
 }
 
 PyObject *fp_call_with_room(PyObject *function, PyObject *arguments)
 {
-    if (has_room())
+    if (has_room() || (MUST_TELL && !PyUnstable_ThreadState_SetStackProtection))
         return PyObject_CallObject(function, arguments);
     int kind = MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK;
     char *spare = mmap(NULL, SPARE_SIZE, PROT_READ | PROT_WRITE, kind, -1, 0);

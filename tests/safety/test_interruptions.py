@@ -12,7 +12,7 @@ import time
 import warnings
 
 import pytest
-from isolation import in_child, kinds, library, run
+from isolation import SMALLEST_STACK, in_child, kinds, library, run
 
 import fptrap
 from fptrap.watch import current
@@ -38,6 +38,9 @@ class Deadline:
         raise TimeoutError
 
 
+@pytest.mark.skipif(
+    sys.version_info >= (3, 14), reason="CPython itself may run a handler right after __enter__"
+)
 @pytest.mark.parametrize("handler", ["Ctrl-C", "time-out"])
 @in_child
 def test_exception_from_a_signal_handler_is_never_lost_and_breaks_nothing(handler, backend):
@@ -70,7 +73,7 @@ def test_exception_from_a_signal_handler_is_never_lost_and_breaks_nothing(handle
     assert_still_works(backend)
 
 
-@pytest.mark.parametrize("size", [32768, 65536])
+@pytest.mark.parametrize("size", [SMALLEST_STACK, 65536])
 @in_child
 def test_first_report_comes_from_a_thread_with_a_small_stack(size, backend):
     native, text = library(), io.StringIO()
