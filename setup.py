@@ -11,6 +11,7 @@ from setuptools import Extension, setup
 PACKAGE = Path("fptrap")
 NATIVE = PACKAGE / "_native"
 FRAMES = PACKAGE / "cpython/frames.c"
+ROOM = PACKAGE / "cpython/room.c"
 WINDOWS = sys.platform == "win32"
 LINUX_X86_64 = (
     sys.platform == "linux"
@@ -33,10 +34,10 @@ def sensor_sources() -> list[Path]:
 
 C_SOURCES = {
     "fptrap._fenv": [*sensor_sources(), FRAMES],
-    "fptrap.atomic": [FRAMES],
+    "fptrap.atomic": [ROOM, FRAMES],
     "fptrap.cpython.bytecode": [FRAMES],
     "fptrap.cpython.hooks": [PACKAGE / "cpython/tracing.c", FRAMES],
-    "fptrap.sensors.steps": [PACKAGE / "cpython/room.c", FRAMES],
+    "fptrap.sensors.steps": [ROOM, FRAMES],
 }
 
 

@@ -7,9 +7,11 @@ be run again until it has come to its end.
 from contextvars import ContextVar
 
 cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
 
 from . cimport _fenv
 from .cpython.frames cimport PyThreadState_Get, fp_extend_recursion
+from .cpython.room cimport fp_call_with_room
 
 from .sensors import steps
 
@@ -23,16 +25,48 @@ cdef enum:
 blocks = ContextVar("fptrap_blocks", default=())
 
 
+# From 3.14 on, a handler may raise right after __enter__, and __exit__ is then not called. So these
+# two are made anew for each `with`, and also end when that lets go of them in the same thread.
+
 cdef class Paused:
     """Hide this thread's arithmetic from the sensors, and its flags from the program."""
 
     cdef unsigned saved
+    cdef long thread
 
     def __enter__(self):
-        self.saved = _fenv.pause()
+        self.saved, self.thread = _fenv.pause(), PyThread_get_thread_ident()
 
     def __exit__(self, kind, error, traceback):
+        self.thread = 0
         _fenv.resume(self.saved)
+
+    def __dealloc__(self):
+        if self.thread and self.thread == PyThread_get_thread_ident():
+            _fenv.resume(self.saved)
+
+
+@cython.no_gc
+cdef class Holding:
+    """Hold a lock."""
+
+    cdef object lock
+    cdef long thread
+
+    def __init__(self, lock):
+        self.lock = lock
+
+    def __enter__(self):
+        self.lock.acquire()
+        self.thread = PyThread_get_thread_ident()
+
+    def __exit__(self, kind, error, traceback):
+        self.thread = 0
+        self.lock.release()
+
+    def __dealloc__(self):
+        if self.thread and self.thread == PyThread_get_thread_ident():
+            self.lock.release()
 
 
 cdef class Block:
@@ -77,7 +111,7 @@ cdef class Switch(Block):
         if not self.depth:
             return
         try:
-            self._settle()
+            fp_call_with_room(self._settle, ())
         finally:
             self.close()
         self._raise_owed(error)
@@ -95,7 +129,7 @@ cdef class Switch(Block):
         try:
             for _ in range(attempts):
                 try:
-                    self._switch()
+                    fp_call_with_room(self._switch, ())
                     break
                 except BaseException as error:
                     first = error if first is None else first

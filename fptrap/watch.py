@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, TextIO, cast
 
 from fptrap import _fenv, children, forks, integrations, scope
-from fptrap.atomic import Block, Paused, Switch
+from fptrap.atomic import Holding, Block, Paused, Switch
 from fptrap.blocks import Function, decorate
 from fptrap.fault import Fault, Report
 from fptrap.judge import court, usercode
@@ -40,7 +40,7 @@ class Watch(Ledger, Switch):
         self.__exit__(None, None, None)
 
     def _switch(self) -> None:
-        with _lock:
+        with Holding(_lock):
             if not self.depth:
                 self._close()
             elif not self._is_on:

@@ -29,6 +29,8 @@ import fptrap
 
 THREADS = 64
 BIG = 1e308
+#: 32 KiB to work in. From 3.14 on CPython keeps a margin, beyond which it raises RecursionError.
+TINY_STACK = (32 if sys.version_info < (3, 14) else 80) * 1024
 #: A round that overruns by this much counts as a hang.
 GRACE_SECONDS = 90
 
@@ -130,7 +132,7 @@ class Round:
         fptrap.enable(on_fault="record", backend=self.backend)
         loads = self.storm, self.come_and_go, self.fork, self.load_and_unload, self.recurse
         threads = [threading.Thread(target=self.repeat, args=[load]) for load in loads]
-        threading.stack_size(isolation.SMALLEST_STACK)
+        threading.stack_size(TINY_STACK)
         small = threading.Thread(target=self.repeat, args=[self.small_stack])
         small.start()
         threading.stack_size(0)

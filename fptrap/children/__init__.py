@@ -21,6 +21,7 @@ import weakref
 from _thread import RLock
 from typing import TYPE_CHECKING, Any
 
+from fptrap.atomic import Holding
 from fptrap.children import launch
 from fptrap.imports import preload
 
@@ -59,7 +60,7 @@ def follow(watch: Watch) -> None:
 
         folder.attach(watch)
         folder.save(watch, even_if_clean=True)
-    with _lock:
+    with Holding(_lock):
         _deliver()
         if not _open:
             _note_older_workers(watch)
@@ -69,7 +70,7 @@ def follow(watch: Watch) -> None:
 
 def unfollow(watch: Watch) -> None:
     """The watch has ended, and has collected its children's faults."""
-    with _lock:
+    with Holding(_lock):
         if watch in _open:
             _open.remove(watch)
         _announce()
@@ -89,7 +90,7 @@ def _save(watch: Watch) -> None:
 def collect(watch: Watch) -> None:
     """Give `watch` what its children have found since the last look."""
     if _inbox and _inbox.has_news():
-        with _lock:
+        with Holding(_lock):
             if _open and _open[-1] is watch:
                 _deliver()
 
@@ -151,7 +152,7 @@ def _setup_for(watch: Watch) -> str | None:
     preload("fptrap.children.channel")
     from fptrap.children.channel import Inbox
 
-    with _lock:
+    with Holding(_lock):
         try:
             if not (_inbox and _inbox.exists()):
                 # Inside the parent's folder, it is removed even if this process is killed.
@@ -206,7 +207,7 @@ def _after_fork() -> None:
 def close() -> None:
     """At exit: take the last news, remove the channel, and save this process's report."""
     global _inbox
-    with _lock:
+    with Holding(_lock):
         if inbox := _inbox:
             try:
                 _deliver()

@@ -2,6 +2,7 @@
 
 #ifdef __GLIBC__
 
+#include <fenv.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -13,6 +14,7 @@
 struct call {
     PyObject *function, *arguments, *result;
     ucontext_t caller, callee;
+    fenv_t left_behind; /* Going back to the caller's context would undo its changes. */
 };
 
 static __thread struct call *running;
@@ -45,6 +47,7 @@ static void run(void)
     call->result = PyObject_CallObject(call->function, call->arguments);
     if (MUST_TELL)
         PyUnstable_ThreadState_ResetStackProtection(PyThreadState_Get());
+    fegetenv(&call->left_behind);
 }
 
 PyObject *fp_call_with_room(PyObject *function, PyObject *arguments)
@@ -63,6 +66,7 @@ PyObject *fp_call_with_room(PyObject *function, PyObject *arguments)
     call->callee.uc_link = &call->caller;
     makecontext(&call->callee, run, 0);
     swapcontext(&call->caller, &call->callee);
+    fesetenv(&call->left_behind);
     PyObject *result = call->result;
     munmap(spare, SPARE_SIZE);
     return result;

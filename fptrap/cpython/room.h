@@ -1,4 +1,4 @@
-/* Room on the C stack for the judge, whose late imports run the parser. A thread may have 32 KiB. */
+/* Room on the C stack for our Python code, whose late imports run the parser. */
 #ifndef FPTRAP_ROOM_H
 #define FPTRAP_ROOM_H
 

@@ -6,6 +6,7 @@ The parts are one module because they call each other at every instruction.
 import opcode
 import sys
 from _thread import _local
+from os import getpid
 from types import BuiltinFunctionType, FunctionType, MethodType
 
 cimport cython
@@ -48,6 +49,7 @@ from ..cpython.frames cimport (
     fp_in_callback,
     fp_is_finalizing,
 )
+from ..cpython.room cimport fp_call_with_room
 
 from ..cpython import raising
 
@@ -56,10 +58,6 @@ cdef extern from "Python.h":
     int PyGC_Disable()
     int PyGC_Enable()
     Py_ssize_t Py_REFCNT(object)
-
-
-cdef extern from "fptrap/cpython/room.h":
-    object fp_call_with_room(function, tuple arguments)
 
 
 #: In place of a result that could not be read.

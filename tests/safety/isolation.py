@@ -12,8 +12,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-#: The least that CPython accepts.
-SMALLEST_STACK = 32768 if sys.version_info < (3, 14) else 53248
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parent))  # for a child
 

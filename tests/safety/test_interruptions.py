@@ -12,12 +12,14 @@ import time
 import warnings
 
 import pytest
-from isolation import SMALLEST_STACK, in_child, kinds, library, run
+from isolation import in_child, kinds, library, run
 
 import fptrap
 from fptrap.watch import current
 
 BIG = 1e308
+#: The least that CPython accepts.
+SMALLEST_STACK = 32768 if sys.version_info < (3, 14) else 53248
 
 
 def overflow():

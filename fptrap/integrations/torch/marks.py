@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from fptrap import judge, stacks
-from fptrap.atomic import Paused
+from fptrap.atomic import Holding, Paused
 from fptrap.integrations.torch import facts, ops, private
 from fptrap.integrations.torch._hot import MarkGuard, trace
 from fptrap.integrations.torch._marking import SLOTS, Mark, Marker
@@ -89,14 +89,14 @@ class _Marks:
         """The marks of the inputs, or None if the op is not to be watched."""
         if not self._may_mark():
             return None
-        with Paused(), self._lock, private.no_torch_function():
+        with Paused(), Holding(self._lock), private.no_torch_function():
             return self._mark_inputs(op.inputs(args, kwargs), measure=not op.waits)
 
     def after(
         self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], result: Any, inputs: list[Any]
     ) -> None:
         node = private.current_node()
-        with Paused(), self._lock, private.no_torch_function():
+        with Paused(), Holding(self._lock), private.no_torch_function():
             outputs = op.outputs(args, kwargs, result)
             self._record(op, inputs, self._marker.mark_outputs(outputs), node)
             waits = op.waits or (op.copies and _is_download(args, outputs[0], kwargs))
@@ -133,7 +133,7 @@ class _Marks:
         """Note that these have become a loss, gradients or parameters."""
         if not (self.devices and self._may_mark()):
             return []
-        with Paused(), self._lock, private.unobserved():
+        with Paused(), Holding(self._lock), private.unobserved():
             plain = [None if each is None else private.innermost(each) for each in tensors]
             found = self._mark_inputs(plain, measure=role != "parameter")
             self._items.append(Reach(found, role, stacks.capture(), describe))
@@ -166,7 +166,7 @@ class _Marks:
         """Read the marks and give the verdicts; with `everything`, also on unfinished calls."""
         if not (self.devices and self._may_mark()):
             return
-        with Paused(), self._lock:
+        with Paused(), Holding(self._lock):
             self._read()
             if everything:
                 self._lineage.close_calls()
@@ -176,7 +176,7 @@ class _Marks:
             self._deliver()
 
     def _deliver(self) -> None:
-        with self._lock:
+        with Holding(self._lock):
             verdicts, self._lineage.verdicts = self._lineage.verdicts, []
         for verdict in verdicts:
             verdict()

@@ -19,11 +19,13 @@ cdef object postpone(error):
     """
     if error is None or not _PyOS_IsMainThread() or Py_AddPendingCall(raise_postponed, NULL):
         return error
-    postponed.append(error)
+    postponed.append((getpid(), error))
     return None
 
 
 cdef int raise_postponed(void *unused) noexcept:
-    error = postponed.pop(0)
+    process, error = postponed.pop(0)
+    if process != getpid():  # Another thread has forked meanwhile.
+        return 0
     PyErr_SetObject(type(error), error)
     return -1
