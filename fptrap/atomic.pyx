@@ -32,7 +32,7 @@ cdef class Paused:
     """Hide this thread's arithmetic from the sensors, and its flags from the program."""
 
     cdef unsigned saved
-    cdef long thread
+    cdef unsigned long thread
 
     def __enter__(self):
         self.saved, self.thread = _fenv.pause(), PyThread_get_thread_ident()
@@ -42,7 +42,7 @@ cdef class Paused:
         _fenv.resume(self.saved)
 
     def __dealloc__(self):
-        if self.thread and self.thread == PyThread_get_thread_ident():
+        if self.thread and self.thread == <unsigned long>PyThread_get_thread_ident():
             _fenv.resume(self.saved)
 
 
@@ -51,7 +51,7 @@ cdef class Holding:
     """Hold a lock."""
 
     cdef object lock
-    cdef long thread
+    cdef unsigned long thread
 
     def __init__(self, lock):
         self.lock = lock
@@ -65,7 +65,7 @@ cdef class Holding:
         self.lock.release()
 
     def __dealloc__(self):
-        if self.thread and self.thread == PyThread_get_thread_ident():
+        if self.thread and self.thread == <unsigned long>PyThread_get_thread_ident():
             self.lock.release()
 
 

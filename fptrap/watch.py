@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, TextIO, cast
 
 from fptrap import _fenv, children, forks, integrations, scope
-from fptrap.atomic import Holding, Block, Paused, Switch
+from fptrap.atomic import Block, Holding, Paused, Switch
 from fptrap.blocks import Function, decorate
 from fptrap.fault import Fault, Report
 from fptrap.judge import court, usercode
