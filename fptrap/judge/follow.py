@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Iterable
 from types import CodeType, FrameType
 
@@ -52,6 +53,7 @@ def begin(suspect: Suspect, operation: Operation) -> None:
     outermost = steps.wait(entry, Until.EXIT)
     outermost.memo = outermost.memo or _inputs_of(entry, caller, _made(suspect, operation))
     suspect.call = outermost.memo
+    steps.linger(outermost, suspect.call.seconds)
     suspect.carrier = None
     if suspect.call.bits & suspect.bits and not _is_plain_arithmetic(operation, entry, caller):
         suspect.confirmed = False
@@ -84,6 +86,7 @@ def _made(suspect: Suspect, birth: Operation) -> list[Array]:
 
 def _inputs_of(entry: FrameType, caller: FrameType | None, new: list[Array]) -> LibraryCall:
     """Taken at the first birth in a call, which cannot have been stored anywhere else yet."""
+    start = time.perf_counter()
     parameters = expressions.parameters(entry)
     named = expressions.named_values(caller, caller.f_lasti) if caller else []
     bad = Search([*parameters, *named], NAN | INF, everything=True).bad
@@ -91,7 +94,7 @@ def _inputs_of(entry: FrameType, caller: FrameType | None, new: list[Array]) -> 
     bits = 0
     for view in Search(parameters, NAN | INF, Floats.IN_LISTS, everything=True).bad if old else ():
         bits |= view.holds(NAN | INF) if id(view.owner) in old else 0
-    return LibraryCall(old, bits)
+    return LibraryCall(old, bits, time.perf_counter() - start)
 
 
 def _is_plain_arithmetic(birth: Operation, entry: FrameType, caller: FrameType | None) -> bool:

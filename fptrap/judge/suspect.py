@@ -23,6 +23,8 @@ class LibraryCall:
     known: dict[int, object]
     #: NAN and INF, as far as the inputs' data held them.
     bits: int
+    #: How long it took to find out.
+    seconds: float
 
 
 @dataclass(eq=False, slots=True)

@@ -67,6 +67,7 @@ cdef object judge = None
 
 include "steps_parts/origins.pxi"
 include "steps_parts/waiting.pxi"
+include "steps_parts/lingering.pxi"
 include "steps_parts/sensing.pxi"
 include "steps_parts/polling.pxi"
 include "steps_parts/owing.pxi"

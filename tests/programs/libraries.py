@@ -127,6 +127,12 @@ def optimizers_with_infinite_bounds():
     return bounded.x.round(3), fitted.x.round(3), integrate.quad(np.exp, -np.inf, 0)[0]
 
 
+def birth_long_after_a_repaired_one_in_the_same_call():
+    stages = preprocessing.StandardScaler(), decomposition.PCA(1)
+    model = pipeline.make_pipeline(*stages).fit(np.ones((5, 3)))  # FAULT invalid
+    return model[-1].explained_variance_ratio_
+
+
 def pipeline_with_missing_values_and_a_constant():
     rows = np.where(ROWS > 1.5, np.nan, ROWS)
     rows[:, 0] = 1.0

@@ -40,6 +40,8 @@ cdef class Router(hooks.Listener):
         if _fenv.is_paused():
             return None
         muting_credit -= muting_credit > 0
+        if lingering is not None and not FP_FREE_THREADED:
+            lose_patience()
         if muting_credit and frame_map(frame).has_muted:
             hooks.keep_hooks_in(frame)
         error = None

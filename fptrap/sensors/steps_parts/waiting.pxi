@@ -86,8 +86,10 @@ def wait_in_other_thread(frame, Until until):
 
 
 cdef int remove(Step step) except -1:
-    global owing_steps
+    global owing_steps, lingering
     cdef list steps = waiting.get(step.frame)
+    if step is lingering:
+        lingering = None
     if step.muted:
         unmute(step)
     if steps is None or step not in steps:
