@@ -1,10 +1,11 @@
 """What the command line and the pytest plugin cost, beside the same runs without fptrap.
 
-Each figure is the least CPU time of several interleaved runs, child processes included.
+Each figure is the median over pairs of runs, in CPU time, child processes included.
 """
 
 import os
 import resource
+import statistics
 import subprocess
 import sys
 
@@ -31,8 +32,10 @@ def cpu_seconds(arguments, folder):
 
 
 def compare(plain, watched, folder, rounds):
+    """The added seconds and the ratio. The first pair only fills the caches."""
     times = [[cpu_seconds(run, folder) for run in (plain, watched)] for _ in range(rounds + 1)]
-    return [min(column) for column in zip(*times[1:], strict=True)]
+    added = statistics.median(under - without for without, under in times[1:])
+    return added, statistics.median(under / without for without, under in times[1:])
 
 
 def rows(folder, rounds):
@@ -41,16 +44,16 @@ def rows(folder, rounds):
         ("start-up of the command line", ["-m", "fptrap", "-c", "pass"]),
         ("... with --json", ["-m", "fptrap", "--json", "r.json", "-c", "pass"]),
     ):
-        without, under = compare(["-c", "pass"], watched, folder, 5 * rounds)
-        yield name, f"{(under - without) * 1000:+.0f} ms"
+        added, _ = compare(["-c", "pass"], watched, folder, rounds)
+        yield name, f"{added * 1000:+.0f} ms"
 
     (folder / "test_small.py").write_text(SMALL_TESTS)
     small = [*PYTEST, "test_small.py"]
-    without, under = compare(small, [*small, "--fptrap"], folder, rounds)
-    yield "pytest, 5,000 small tests", f"{under / without:.2f}x"
+    _, ratio = compare(small, [*small, "--fptrap"], folder, rounds)
+    yield "pytest, 5,000 small tests", f"{ratio:.2f}x"
 
     scipy = [*PYTEST, "--pyargs", *(f"scipy.special.tests.test_{name}" for name in SCIPY_FILES)]
     watched = [*scipy, "--fptrap", "--fptrap-include=scipy"]
     cpu_seconds([*watched, "--fptrap-update-baseline"], folder)
-    without, under = compare(scipy, watched, folder, rounds)
-    yield "pytest, part of scipy.special, with a baseline", f"{under / without:.2f}x"
+    _, ratio = compare(scipy, watched, folder, max(1, rounds // 2))
+    yield "pytest, part of scipy.special, with a baseline", f"{ratio:.2f}x"

@@ -60,7 +60,7 @@ def main():
         for row in footprint.rows():
             print_row(*row)
         with tempfile.TemporaryDirectory() as scratch:
-            for row in interfaces.rows(Path(scratch), max(1, arguments.rounds // 5)):
+            for row in interfaces.rows(Path(scratch), arguments.rounds):
                 print_row(*row)
 
 

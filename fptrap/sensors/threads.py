@@ -35,6 +35,8 @@ def refresh() -> None:
 
 def unarmed() -> list[str]:
     """The names of the threads that cannot be armed, and that may compute."""
+    if not _blocking:
+        return []
     # This one only hands out file descriptors, in each DataLoader worker for example.
     sharer = getattr(sys.modules.get("multiprocessing.resource_sharer"), "_resource_sharer", None)
     idle = getattr(getattr(sharer, "_thread", None), "native_id", None)
