@@ -27,9 +27,11 @@ def site_of(suspect: Suspect) -> tuple[object, ...]:
 def needs_facts(suspect: Suspect) -> bool:
     """Whether this occurrence would be shown. A repeat is only counted, unless it is raised."""
     ledger, _ = scope.ledger_for(suspect.kind)
-    if ledger is None:
-        return False
-    return ledger.settings.on_fault == "raise" or site_of(suspect) not in ledger.fault_sites
+    return ledger is not None and _only_counted_in(suspect, ledger) is None
+
+
+def _only_counted_in(suspect: Suspect, ledger: Ledger) -> Fault | None:
+    return None if ledger.settings.on_fault == "raise" else ledger.fault_sites.get(site_of(suspect))
 
 
 def contain(suspect: Suspect, reason: str) -> None:
@@ -59,10 +61,7 @@ def convict(suspect: Suspect, frame: FrameType | None) -> tuple[Fault | None, De
     if reason := _excuse(suspect, frame, ledger):
         contain(suspect, reason)
         return None, None
-    if needs_facts(suspect):
-        fault = facts.build(suspect, ledger)
-    else:
-        fault = ledger.fault_sites[site_of(suspect)]
+    fault = _only_counted_in(suspect, ledger) or facts.build(suspect, ledger)
     if reason := ledger.excuse(fault, frame):
         contain(suspect, reason)
         return None, None
