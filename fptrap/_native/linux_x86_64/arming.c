@@ -205,5 +205,9 @@ void fp_arming_after_fork(void)
     fp_process.pid = getpid();
     fp_process.opener = PyGILState_GetThisThreadState();
     fp_thread.tid = 0;
+    /* In a block, each load is followed up at once. So another thread's is still under way, and
+       has perhaps left the loader's list locked for good. */
+    if (fp_process.open && !fp_thread.loading)
+        fp_process.libraries_changed = 0;
     fp_apply();
 }
