@@ -213,12 +213,22 @@ def _convict(suspect: Suspect, step: Step) -> None:
     step.delivery = step.delivery or delivery
 
 
+def _waiting_frame(thread: int) -> FrameType | None:
+    """Another thread's innermost frame in a library or in user code."""
+    # That thread runs on meanwhile, and a generator that yields loses its link to its caller.
+    for _ in range(5):
+        frame = sys._current_frames().get(thread)
+        while frame and steps.origin(frame) < Origin.LIBRARY:
+            frame = frame.f_back
+        if frame:
+            return frame
+    return None
+
+
 def _hand_over(suspect: Suspect, step: Step) -> None:
     """An executor ran a library function. Its result counts as the opening thread's own."""
     ledger, _ = scope.ledger_for(suspect.kind)
-    frame = sys._current_frames().get(ledger.opener) if ledger and not FREE_THREADED else None
-    while frame and steps.origin(frame) < Origin.LIBRARY:
-        frame = frame.f_back
+    frame = _waiting_frame(ledger.opener) if ledger and not FREE_THREADED else None
     if frame:
         suspect.stack = suspect.stack + steps.capture(frame)
     if frame and not is_user(frame):
