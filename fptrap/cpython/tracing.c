@@ -124,9 +124,6 @@ static int profile_once(PyObject *object, PyFrameObject *frame, int what, PyObje
    function the others. */
 static int audit(const char *event, PyObject *arguments, void *unused)
 {
-    /* This runs before the GIL can pass to the new thread, unlike our next event. */
-    if (!strcmp(event, "_thread.start_new_thread"))
-        Py_AddPendingCall(when_displaced, NULL);
     if (strcmp(event, "sys.settrace"))
         return 0;
     PyThreadState *thread = PyThreadState_Get();
