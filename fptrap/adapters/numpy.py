@@ -142,8 +142,9 @@ class _Numpy(Adapter):
         return traits.QUICK | (0 if may_use_blas else traits.ALONE)
 
     def call_traits(self, call: Operation) -> int:
-        is_masked = any(call.keywords.get(each) is not None for each in ("where", "mask"))
-        return traits.REPAIRS if is_masked and definition(call.callee)[0].startswith("numpy") else 0
+        keywords = call.keywords if definition(call.callee)[0].startswith("numpy") else {}
+        is_masked = any(keywords.get(each) is not None for each in ("where", "mask"))
+        return traits.REPAIRS if is_masked else 0
 
     def read(self, value: Any, name: Hashable) -> Array | None:
         if not (type(value) is np.ndarray or issubclass(type(value), np.generic)):
@@ -176,7 +177,6 @@ def _register_masked() -> None:
 
 
 search.register(np.ndarray, _view_array, is_buffer=True)
-search.register_plain(np.ndarray)
 search.register(np.generic, lambda _: None)
 for _scalar in (np.float16, np.float32, np.longdouble, np.complex64, np.clongdouble):
     search.register(_scalar, functools.partial(of_buffer, base=_scalar))

@@ -33,7 +33,7 @@ def _parse(lines: list[str]) -> _Ignored:
     words: set[str] = set()
     start = None
     with contextlib.suppress(tokenize.TokenError, SyntaxError):
-        for token in tokenize.generate_tokens(iter(lines).__next__):
+        for token in tokenize.generate_tokens((f"{each.rstrip()}\n" for each in lines).__next__):
             if token.type == tokenize.COMMENT:
                 if start and (found := comment.search(token.string)):
                     words.update(re.findall(r"\w+", (found[1] or "").lower()) or kinds.ALL)

@@ -47,10 +47,15 @@ def configure(watches: Iterable[Findings]) -> None:
 
 
 def _start_anew() -> None:
-    folders = [os.path.join(each, "") for each in sys.path if type(each) is str]
-    has_only_libraries = not (_packages or any(map(_is_installed, _paths)))
-    installed = tuple(each for each in folders if each.endswith(_INSTALLED) and has_only_libraries)
-    owners.classify_with(classify, installed)
+    by_prefix: dict[str, int] = {"<frozen ": Owner.STANDARD}
+    if not (_packages or any(map(_is_installed, _paths))):
+        folders = [os.path.join(each, "") for each in sys.path if type(each) is str]
+        standard = os.path.dirname(os.__file__)
+        by_prefix |= {each: Owner.LIBRARY for each in folders if each.endswith(_INSTALLED)}
+        by_prefix |= {standard + each: 0 for each in _INSTALLED if standard + each not in by_prefix}
+        by_prefix |= {os.path.join(standard, each): Owner.EXECUTOR for each in _EXECUTORS}
+        by_prefix[standard + os.sep] = Owner.STANDARD
+    owners.classify_with(classify, by_prefix)
 
 
 def add_paths(paths: Iterable[str]) -> None:
@@ -95,8 +100,6 @@ def classify(code: CodeType, frame: FrameType | None) -> int:
     """The Owner of some code."""
     module = code_map(code).memo.get("module")
     file = code.co_filename
-    if file.startswith("<frozen "):
-        return Owner.STANDARD
     if any(each.is_generated(code) for each in adapter.active):
         return Owner.GENERATED
     if file.startswith("<"):

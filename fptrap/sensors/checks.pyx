@@ -45,7 +45,8 @@ from fptrap.sensors.steps cimport (
     waiting,
 )
 from fptrap.values cimport search
-from fptrap.values.arrays cimport INF, NAN, Array
+from fptrap.values.arrays cimport INF, NAN, Array, remember
+from fptrap.values.ndarrays cimport FLOAT64, fields_of
 
 from fptrap.model import traits as named
 
@@ -71,8 +72,6 @@ cdef enum:
     MOST_BEFORE = 2000
     # The flags backend goes on polling an operation on so many elements, beside which it is cheap.
     LARGE = 2000
-    # NumPy numbers its types bool, the integers, float32, float64, and then all others.
-    NUMPY_DOUBLE = 12
 
 cdef int TRANSPARENT = named.TRANSPARENT, INTERPRETED = named.INTERPRETED, SHOWS = named.SHOWS
 cdef int IGNORES_VALUES = named.IGNORES_VALUES, COUNTS_REFERENCES = named.COUNTS_REFERENCES
@@ -93,13 +92,16 @@ cdef class Before:
 
     def __init__(self, operands, search.Floats floats):
         cdef Array view
-        cdef search.Search found = search.Search(
-            operands, NAN | INF, floats, None, MOST_BEFORE, MOST_BEFORE
-        )
-        self.operands = operands
-        self.bits, self.counts = found.bits, None if found.cut_short else {}
-        for view in () if found.cut_short else found.bad:
-            self.counts[id(view.holder), view.name] = view.count(NAN | INF)
+        cdef search.Search found
+        remember(True)
+        try:
+            found = search.Search(operands, NAN | INF, floats, None, MOST_BEFORE, MOST_BEFORE)
+            self.operands = operands
+            self.bits, self.counts = found.bits, None if found.cut_short else {}
+            for view in () if found.cut_short else found.bad:
+                self.counts[id(view.holder), view.name] = view.count(NAN | INF)
+        finally:
+            remember(False)
 
 
 cdef class Checks:
@@ -514,9 +516,9 @@ cdef bint has_plain_elements(value) except -1:
     """Whether basic arithmetic on it stores no constant and uses no x87, so that sensors see it."""
     if type(value) is float or type(value) is int:
         return True
-    if strcmp(Py_TYPE(value).tp_name, "numpy.ndarray"):
-        return not strcmp(Py_TYPE(value).tp_name, "numpy.float64")
-    return value.dtype.num <= NUMPY_DOUBLE
+    if fields_of(value):
+        return fields_of(value).dtype.number <= FLOAT64
+    return not strcmp(Py_TYPE(value).tp_name, "numpy.float64")
 
 
 cdef bint are_finite_numbers(frame, Instruction *instruction) except -1:

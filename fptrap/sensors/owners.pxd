@@ -18,5 +18,6 @@ cpdef enum:
 cpdef int owner(frame) except -1
 cdef int owner_of(frame, CodeMap mapped) except -1
 cdef int known_owner(code) noexcept
+cdef int running_owner(code) noexcept
 cpdef object program_frame(frame=*)
 cpdef object user_frame(frame)

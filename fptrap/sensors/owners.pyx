@@ -20,6 +20,10 @@ from fptrap.cpython.hooks cimport HEADROOM
 from fptrap.cpython import bytecode
 
 
+cdef extern from "Python.h":
+    PyObject *PyEval_GetGlobals()
+
+
 cdef str OUR_FOLDER = bytecode.FOLDER
 
 
@@ -30,19 +34,19 @@ cdef class Owners:
     cdef dict by_file
     cdef int version
     cdef object runner
-    cdef tuple library_folders
+    cdef tuple by_prefix
 
 
 cdef Owners owners = Owners()
-owners.by_file, owners.version, owners.library_folders = {}, 1, ()
+owners.by_file, owners.version, owners.by_prefix = {}, 1, ()
 
 
-def classify_with(classify, tuple library_folders):
+def classify_with(classify, dict by_prefix):
     """Forget what is known, and ask `classify(code, frame or None)` from now on.
 
-    It is spared the files in folders that hold nothing but libraries.
+    It is spared the files for which the first prefix that fits has an owner.
     """
-    owners.classify, owners.by_file, owners.library_folders = classify, {}, library_folders
+    owners.classify, owners.by_file, owners.by_prefix = classify, {}, tuple(by_prefix.items())
     owners.version += 1
     hooks.forget_code()
 
@@ -78,9 +82,9 @@ cdef int owner_of(frame, CodeMap mapped) except -1:
         mapped.has_module = True
     whose = OURS if mapped.ours else owners.by_file.get(file)
     cdef bint speaks_for_file = not file.startswith("<") or file.startswith("<frozen ")
-    if whose is None and is_in_library_folder(file):
-        whose = LIBRARY
-    if whose is None or whose == USER:
+    if whose is None:
+        whose = by_prefix(file)
+    if not whose or whose == USER:
         saved = _fenv.pause()
         fp_extend_recursion(PyThreadState_Get(), HEADROOM)
         try:
@@ -108,17 +112,27 @@ cdef int known_owner(code) noexcept:
     cdef PyObject *whose = PyDict_GetItem(owners.by_file, file)
     if whose:
         return <object>whose
-    cdef int found = OURS if file.startswith(OUR_FOLDER) else LIBRARY * is_in_library_folder(file)
+    cdef int found = OURS if file.startswith(OUR_FOLDER) else by_prefix(file)
     if found:
         owners.by_file[file] = found
     return found
 
 
-cdef bint is_in_library_folder(str file) noexcept:
-    for folder in owners.library_folders:
-        if file.startswith(<str>folder):
-            return True
-    return False
+cdef int running_owner(code) noexcept:
+    """The same for the running code. What `dataclass` or the like compiles is its module's."""
+    cdef int whose = known_owner(code)
+    if whose or not (<str>(<PyCodeObject *>code).co_filename).startswith("<"):
+        return whose
+    cdef dict names = <dict>PyEval_GetGlobals()
+    home, module = dict.get(names, "__file__"), dict.get(names, "__name__")
+    return by_prefix(home) if type(home) is type(module) is str and module != "__main__" else 0
+
+
+cdef int by_prefix(str file) noexcept:
+    for prefix, whose in owners.by_prefix:
+        if file.startswith(<str>prefix):
+            return whose
+    return 0
 
 
 cpdef object program_frame(frame=None):

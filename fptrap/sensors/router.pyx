@@ -25,7 +25,15 @@ from fptrap.cpython.hooks cimport HEADROOM
 from fptrap.cpython.room cimport fp_call_with_room
 from fptrap.sensors.checks cimport checks
 from fptrap.sensors.flags cimport flags, give_back, numpy_cleared_flags, owe
-from fptrap.sensors.owners cimport EXECUTOR, USER, known_owner, owner, owner_of, program_frame
+from fptrap.sensors.owners cimport (
+    EXECUTOR,
+    USER,
+    known_owner,
+    owner,
+    owner_of,
+    program_frame,
+    running_owner,
+)
 from fptrap.sensors.repeats cimport repeats
 from fptrap.sensors.steps cimport (
     DONE,
@@ -43,6 +51,7 @@ from fptrap.sensors.steps cimport (
     waiting,
 )
 from fptrap.values cimport search
+from fptrap.values.arrays cimport remember
 
 from fptrap.cpython import raising
 
@@ -204,7 +213,7 @@ cdef class Router(hooks.Listener):
         return not (waiting.loud or checks.following > 0 or checks.polls_libraries())
 
     cdef bint may_poll(self, code) noexcept:
-        cdef int whose = known_owner(code)
+        cdef int whose = running_owner(code)
         return whose == USER or not whose or (whose >= EXECUTOR and checks.polls_libraries())
 
     cdef bint meets(self, code) noexcept:
@@ -233,6 +242,7 @@ cdef object ask(function, tuple arguments):
     fp_extend_recursion(PyThreadState_Get(), HEADROOM)
     try:
         try:
+            remember(True)
             fp_call_with_room(function, arguments)
         except Exception as error:
             router.dispatcher.failed(error)
@@ -240,6 +250,7 @@ cdef object ask(function, tuple arguments):
         return error
     finally:
         fp_extend_recursion(PyThreadState_Get(), -HEADROOM)
+        remember(False)
         _fenv.resume(saved)
     return None
 

@@ -112,6 +112,7 @@ def _operator_position(
 
 
 def source_lines(file: str) -> list[str]:
+    """They may or may not end in a newline."""
     # A notebook keeps its cells there. To have it read a file would call what the program may mock.
     cached = getattr(sys.modules.get("linecache"), "cache", {}).get(file, ())
     if file in typed or len(cached) > 2:
@@ -123,5 +124,5 @@ def source_lines(file: str) -> list[str]:
 def _read(file: str) -> list[str]:
     preload("tokenize")
     with interrupts.suppress(OSError, ValueError, SyntaxError), open(file, "rb") as source:
-        return [f"{line}\n" for line in decode_source(source.read()).split("\n")]
+        return decode_source(source.read()).split("\n")
     return []

@@ -38,6 +38,7 @@ cdef class Array:
     cdef bint may_be_bad(self, const char *start, Py_ssize_t count, Py_ssize_t stride) noexcept
     cdef bint is_storm(self, const char *start, Py_ssize_t count) noexcept
     cdef int census(self, Layout layout, int enough, Py_ssize_t *counts, int every=*) noexcept
+    cdef int scan(self, const Layout *layout, int enough, Py_ssize_t *counts, int every) noexcept
     cdef void mark(
         self, const char *start, Py_ssize_t count, Py_ssize_t stride, int bits, char *marks
     ) noexcept
@@ -52,6 +53,8 @@ cdef class Array:
 
 
 cdef Py_ssize_t scanned() noexcept
+cdef int remember(bint wanted) except -1
+cdef int small_ndarray_holds(value) noexcept
 cdef int classify_number(double number) noexcept
 cpdef Array of_number(number)
 cpdef Array of_buffer(owner, base=*, bint objects=*)

@@ -8,12 +8,15 @@ from cpython.buffer cimport PyBUF_RECORDS_RO, PyBuffer_Release
 from cpython.complex cimport PyComplex_ImagAsDouble, PyComplex_RealAsDouble
 from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.object cimport PyObject, PyTypeObject
+from cpython.pythread cimport PyThread_get_thread_ident
 from libc.math cimport INFINITY, isinf, isnan
 from libc.stdint cimport uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 import math
 import sys
+
+from fptrap.values.ndarrays cimport CONTIGUOUS, FLOAT32, FLOAT64, Fields, fields_of
 
 from fptrap.model.fault import Result
 
@@ -52,6 +55,7 @@ cdef enum:
     BLOCK = 2048
     # Of an array with more elements than this, a first look takes in only some of the blocks.
     MOST_AT_A_LOOK = 1 << 21
+    FEWEST_REMEMBERED = 1 << 14
 
 cdef uint64_t[4] EXPONENTS = [0x7C00, 0x7F80, 0x7F800000, 0x7FF0000000000000]
 
@@ -89,6 +93,32 @@ cdef Py_ssize_t elements_scanned = 0
 cdef Py_ssize_t scanned() noexcept:
     """A running count, by which the checks measure their own work."""
     return elements_scanned
+
+
+# The rule asks about the same long runs again and again: their counts, and what keeps them alive.
+cdef dict remembered = {}
+cdef long remembering_thread = 0
+
+
+cdef int remember(bint wanted) except -1:
+    """Until further notice this thread changes no buffer, so it need not scan one twice."""
+    global remembering_thread
+    remembering_thread = PyThread_get_thread_ident() if wanted else 0
+    if remembered:
+        remembered.clear()
+    return 0
+
+
+cdef inline int bits_in(const Py_ssize_t *counts) noexcept:
+    return (
+        (NAN if counts[NAN] else 0)
+        | (INF if counts[INF] else 0)
+        | (SIGNED_NAN if counts[SIGNED_NAN] else 0)
+    )
+
+
+cdef inline bint is_enough(int seen, int enough) noexcept:
+    return seen and seen & enough == enough
 
 
 cdef inline Word load(const char *address, Word _) noexcept nogil:
@@ -181,6 +211,29 @@ cdef inline void mark_block(
     for index in range(count):
         magnitude = <Word>(load(start + index * stride, width) << 1) >> 1
         marks[index] = <Word>(magnitude - lowest) <= width
+
+
+cdef int small_ndarray_holds(value) noexcept:
+    """The bits of a short, dense NumPy array of plain numbers, without a view; else -1."""
+    global elements_scanned
+    cdef Fields *fields = fields_of(value)
+    cdef Py_ssize_t size = 1
+    cdef Py_ssize_t[SIGNED_NAN + 1] counts
+    if not fields or not 0 <= fields.dtype.number <= FLOAT64:
+        return -1
+    if fields.dtype.number < FLOAT32:
+        return 0
+    for axis in range(fields.axes):
+        size *= fields.shape[axis]
+    if size > BLOCK or not fields.flags & CONTIGUOUS or fields.dtype.byte_order != c"=":
+        return -1
+    elements_scanned += size
+    cdef int format = SINGLE if fields.dtype.number == FLOAT32 else DOUBLE
+    if not any_bad_in(format, fields.data, size, 4 if format == SINGLE else 8):
+        return 0
+    memset(counts, 0, sizeof(counts))
+    count_in(format, fields.data, size, counts)
+    return bits_in(counts)
 
 
 cdef Py_ssize_t size_of(const Layout *layout) noexcept:
@@ -402,23 +455,35 @@ cdef class Array:
 
         Only every so many blocks are read.
         """
-        global elements_scanned
-        cdef Py_ssize_t blocks = 0
-        cdef Py_ssize_t[MOST_AXES] index
-        cdef Py_ssize_t length, stride, done, count, before
-        cdef const char *block
-        cdef int bits, seen = 0
-        cdef bint is_gappy = False
         memset(counts, 0, (SIGNED_NAN + 1) * sizeof(Py_ssize_t))
         if not size_of(&layout):
             return 0
         to_runs(&layout)
+        cdef bint is_long_run = layout.axes == 1 and layout.shape[0] >= FEWEST_REMEMBERED
+        cdef Array whole = self if self.whole is None else self.whole
+        cdef long thread = PyThread_get_thread_ident() if is_long_run and whole.buffer.buf else -1
+        if thread != remembering_thread or every > 1:
+            return self.scan(&layout, enough, counts, every)
+        key = thread, <uintptr_t>layout.start, layout.shape[0], layout.strides[0], self.dtype
+        if (known := remembered.get(key)) is not None:
+            counts[NAN], counts[INF], counts[SIGNED_NAN], _ = known
+        elif not is_enough(self.scan(&layout, enough, counts, 1), enough):
+            remembered[key] = counts[NAN], counts[INF], counts[SIGNED_NAN], self
+        return bits_in(counts)
+
+    cdef int scan(self, const Layout *layout, int enough, Py_ssize_t *counts, int every) noexcept:
+        global elements_scanned
+        cdef Py_ssize_t[MOST_AXES] index
+        cdef Py_ssize_t blocks = 0, length, stride, done, count, before
+        cdef const char *block
+        cdef int bits
+        cdef bint is_gappy = False
         memset(index, 0, layout.axes * sizeof(Py_ssize_t))
         length, stride = layout.shape[layout.axes - 1], layout.strides[layout.axes - 1]
         cdef bint dense = stride == self.part_size and not self.is_complex
         while True:
             for done in range(0, length, BLOCK):
-                block = address_of(&layout, index, layout.axes) + done * stride
+                block = address_of(layout, index, layout.axes) + done * stride
                 count = min(BLOCK, length - done)
                 blocks += 1
                 if every > 1 and blocks % every != 1:
@@ -439,15 +504,10 @@ cdef class Array:
                         counts[NAN] += bits & NAN != 0
                         counts[INF] += bits & INF != 0
                         counts[SIGNED_NAN] += bits & SIGNED_NAN != 0
-                seen = (
-                    (NAN if counts[NAN] else 0)
-                    | (INF if counts[INF] else 0)
-                    | (SIGNED_NAN if counts[SIGNED_NAN] else 0)
-                )
-                if seen and seen & enough == enough:
-                    return seen
-            if not next_row(&layout, index):
-                return seen
+                if is_enough(bits_in(counts), enough):
+                    return bits_in(counts)
+            if not next_row(layout, index):
+                return bits_in(counts)
 
     cpdef int holds(self, int bits) noexcept:
         """Which of NAN, INF and SIGNED_NAN, of those asked for, some element has."""

@@ -20,7 +20,17 @@ from cpython.type cimport PyType_IsSubtype
 from libc.string cimport strcmp
 
 from fptrap.values.addresses cimport Addresses, begin_set, end_set, is_new
-from fptrap.values.arrays cimport INF, NAN, Array, classify_number, of_buffer, of_number, scanned
+from fptrap.values.arrays cimport (
+    INF,
+    NAN,
+    Array,
+    classify_number,
+    of_buffer,
+    of_number,
+    scanned,
+    small_ndarray_holds,
+)
+from fptrap.values.ndarrays cimport fields_of
 from fptrap.cpython.frames cimport FP_FREE_THREADED
 
 
@@ -42,7 +52,6 @@ cdef enum:
     FEWEST_IN_A_WEB = 24
     LATEST_TYPES = 509
     MOST_PLAIN_ITEMS = 8
-    MOST_PLAIN_BYTES = 8192
 
 cdef enum Treatment:
     SKIP, NUMBER, BUFFER, VIEW, LIST, CONTAINER, METHOD, OBJECT
@@ -54,7 +63,7 @@ cdef enum Place:
 cdef tuple READABLE = ("__dlpack__", "__arrow_c_stream__", "__arrow_c_array__")
 
 cdef dict views = {}
-cdef list protocols = [], plain = []
+cdef list protocols = []
 cdef dict treatments = {}
 cdef list latest = [(None, None, None)] * LATEST_TYPES
 cdef dict constants = {}
@@ -124,26 +133,13 @@ def register(base, make_view, bint is_buffer=False):
     forget_treatments()
 
 
-def register_plain(kind):
-    """Name a type whose buffer of floats says all, so that a first look needs no Python code.
-
-    It has NumPy's `dtype` and `base`.
-    """
-    plain.append(kind)
+cdef inline Array plain_view(value):
+    """A first look at a NumPy array needs no Python code."""
+    return of_buffer(value) if fields_of(value) else None
 
 
-cdef Array plain_view(value):
-    for kind in plain:
-        if type(value) is kind:
-            return of_buffer(value)
-    return None
-
-
-cdef bint is_plain_numbers(value) except -1:
-    for kind in plain:
-        if type(value) is kind:
-            return value.dtype.kind in "biufc"
-    return False
+cdef bint is_ndarray_of(value, bytes kinds) noexcept:
+    return fields_of(value) and fields_of(value).dtype.kind in kinds
 
 
 def register_protocols(read):
@@ -260,6 +256,9 @@ cpdef int holds(value, int bits, Floats floats=ANYWHERE) except -1:
     """Which of `bits` the first bad data found in a value has; 0 if there is none."""
     if type(value) is float:
         return classify_number(PyFloat_AS_DOUBLE(value)) & bits
+    cdef int found = small_ndarray_holds(value)
+    if found >= 0:
+        return found & bits
     cdef Array seen = plain_view(value)
     if seen is not None:
         return seen.holds(bits)
@@ -277,19 +276,17 @@ cpdef int holds(value, int bits, Floats floats=ANYWHERE) except -1:
 cdef bint is_plainly_clean(value, int depth) except -1:
     """What most calls return needs no search: a few numbers and small arrays in a container."""
     global visited
-    cdef Array seen
     if type(value) is float:
         return not classify_number(PyFloat_AS_DOUBLE(value))
     if value is None or type(value) is bool or type(value) is int:
         return True
     if type(value) is not tuple and type(value) is not dict and type(value) is not list:
-        seen = plain_view(value)
-        if seen is None:
-            return has_no_numbers(value)
-        return seen.buffer.len <= MOST_PLAIN_BYTES and not seen.shows(NAN | INF)
+        return not small_ndarray_holds(value) or has_no_numbers(value)
     if not depth or len(value) > MOST_PLAIN_ITEMS:
         return False
     visited += 1
+    if not value:
+        return True
     for each in list(value.values()) if type(value) is dict else first_items(value, len(value)):
         if not is_plainly_clean(each, depth - 1):
             return False
@@ -400,8 +397,8 @@ cdef class Search:
             if id(value) in self.wanted:
                 self.bad.append(value)
             return None
-        if self.wanted is not None and is_plain_numbers(value):
-            if not (id(value) in self.wanted or id(value.base) in self.wanted):
+        if self.wanted is not None and is_ndarray_of(value, b"biufc"):
+            if not (id(value) in self.wanted or <size_t>fields_of(value).base in self.wanted):
                 return None
         if treatment == NUMBER:
             if not numbers_count or (self.known is not None and id(value) in constants):
@@ -410,9 +407,13 @@ cdef class Search:
                 return None
         if self.excepted and id(value) in self.excepted:
             return None
-        made = plain_view(value) if self.is_rough else None
-        if made is None and self.is_rough and is_plain_numbers(value) and value.dtype.kind in "biu":
+        if is_ndarray_of(value, b"biu"):
             return None
+        if self.wanted is None and fields_of(value) and fields_of(value).axes:
+            if not small_ndarray_holds(value):
+                self.saw_floats = self.saw_arrays = True
+                return None
+        made = plain_view(value) if self.is_rough else None
         made = opened(value) if made is None else made
         if type(made) is Table:
             self.names.append((<Table>made).names)
