@@ -55,7 +55,7 @@ C_SOURCES = {
 def extension(source: Path) -> Extension:
     name = ".".join(source.with_suffix("").parts)
     # The scans need the vectoriser; elsewhere -O3 only makes the build slow.
-    level = "-O3" if source.stem in ("arrays", "_casts", "_hot") else "-O2"
+    level = "-O3" if source.stem in ("arrays", "_bypass", "_casts", "_hot") else "-O2"
     return Extension(
         name,
         [path.as_posix() for path in (source, *C_SOURCES.get(name, ()))],

@@ -3,6 +3,7 @@
 untrapped   CPU ops that raise no hardware exception, through `guards` on the `ops`
 _casts      and `_roots`: native calls that are made to trap
 guards      put into the dispatcher, and taken out when `_traffic` allows
+_bypass     harmless calls of the most common ops go past their guards
 device      tensors on a GPU, which leave `marks` and `surveys` that `lineage` follows late
 calls       models on a device and `compiled` functions: their ends, and a `replay` in `isolation`
 graphs      the calls and passes within a CUDA graph

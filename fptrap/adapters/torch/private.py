@@ -152,12 +152,27 @@ def override(kernels: Mapping[tuple[str, str], Callable[..., Any]]) -> list[Call
     return [library.reset, *forget]
 
 
+_ON_WINDOWS = sys.platform == "win32"
+_native = ctypes.PyDLL("torch_cpu" if _ON_WINDOWS else torch._C.__file__)
+
+
+def native_interface() -> tuple[list[int], list[int], list[int]] | None:
+    """What `_bypass.connect` takes."""
+    names = ["torch_get_const_data_ptr"]
+    names += [f"aoti_torch_get_{each}" for each in ("dtype", "dim", "sizes", "strides")]
+    names += [f"aoti_torch_dtype_{each}" for each in ("float32", "float64", "int64")]
+    if not all(hasattr(_native, name) for name in names):
+        return None
+    functions = [getattr(_native, name) for name in names]
+    addresses = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions[:5]]
+    keys = key_set(GUARD_KEY), key_set("CPU") | key_set("ADInplaceOrView")
+    return addresses, [each() for each in functions[5:]], [each.raw_repr() for each in keys]
+
+
 def _find_in_parallel_region() -> Callable[[], bool]:
     """`at::in_parallel_region`, which Python is not given."""
-    on_windows = sys.platform == "win32"
-    library = ctypes.PyDLL("torch_cpu" if on_windows else torch._C.__file__)
-    name = "?in_parallel_region@at@@YA_NXZ" if on_windows else "_ZN2at18in_parallel_regionEv"
-    if (function := getattr(library, name, None)) is None:
+    name = "?in_parallel_region@at@@YA_NXZ" if _ON_WINDOWS else "_ZN2at18in_parallel_regionEv"
+    if (function := getattr(_native, name, None)) is None:
         return lambda: False
     function.restype = ctypes.c_bool
     return function  # type: ignore[no-any-return]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from fptrap.adapters.torch import _casts, _roots, births, facts, ops, private
+from fptrap.adapters.torch import _bypass, _casts, _roots, births, facts, ops, private
 from fptrap.adapters.torch._hot import holds
 from fptrap.adapters.torch.guards import guards
 from fptrap.adapters.torch.ops import Op
@@ -75,15 +76,32 @@ def has_traps() -> bool:
     return all(watch.backend == "trap" for watch in scope.opened)
 
 
+@functools.cache
+def _can_bypass() -> bool:
+    """To be asked once the guards are in."""
+    if (interface := private.native_interface()) is None:
+        return False
+    _bypass.connect(*interface)
+    _bypass.switch(True)
+    seen = []
+    with private.unobserved(), torch.inference_mode(False):
+        for exponent in (2.0, 3):
+            torch.ones(1, dtype=torch.float32, device="cpu").pow(exponent)
+            seen.append(_bypass.exponent_seen())
+    return seen == [(0, 1 << 62), (1, 3)]
+
+
 def start() -> None:
     roots_trap = has_traps() and _roots.watch(True)
     guards.scan(ops.untrapped(has_traps(), with_roots=not roots_trap), _Sensor())
+    _bypass.switch(_can_bypass())
     _casts.watch(True)
     # The flags backend cannot read the flags of torch's worker threads.
     sensing.set_threaded_type(torch.Tensor)
 
 
 def stop() -> None:
+    _bypass.switch(False)
     _casts.watch(False)
     _roots.watch(False)
     sensing.set_threaded_type(None)
