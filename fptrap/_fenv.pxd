@@ -56,7 +56,7 @@ cdef list worker_events(uint64_t seen)
 cdef int sweep_flags(int kinds) noexcept
 cdef void restore_flags(int flags) noexcept
 cdef bint install(const fp_wakers *wakers, bint may_step) noexcept
-cdef bint needs_attention() noexcept
+cdef bint needs_attention() noexcept nogil
 cdef bint needs_refresh() noexcept
 cdef unsigned mute() noexcept
 cdef int unmute(unsigned saved) noexcept

@@ -49,7 +49,7 @@ cdef extern from "fptrap/_native/traps.h":
     unsigned fp_pause()
     void fp_resume(unsigned saved)
     bint fp_is_paused()
-    bint fp_needs_attention()
+    bint fp_needs_attention() nogil
     bint fp_is_only_loading()
     bint fp_take_own(fp_event *event)
     bint fp_take_from_worker(fp_event *event)
@@ -80,7 +80,7 @@ cdef extern from "fptrap/_native/divisions.h":
     void fp_prepare_confinement()
     bint fp_can_confine()
     bint fp_end_division()
-    fp_event *fp_unseen_division()
+    fp_event *fp_unseen_division() nogil
     void fp_see_division()
 
 
@@ -316,7 +316,7 @@ cdef bint install(const fp_wakers *wakers, bint may_step) noexcept:
     return fp_install(wakers, may_step)
 
 
-cdef bint needs_attention() noexcept:
+cdef bint needs_attention() noexcept nogil:
     return fp_needs_attention() or fp_unseen_division() != NULL
 
 

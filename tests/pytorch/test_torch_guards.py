@@ -1,5 +1,6 @@
 """Guards beside other threads, and how they leave the dispatcher."""
 
+import itertools
 import math
 
 import pytest
@@ -28,6 +29,27 @@ def output_of(folder, source):
     done = run_script(folder, PRELUDE + source, timeout=90)
     assert done.returncode == 0, done.stderr
     return done.stdout.splitlines()
+
+
+EDGES = [0.0, 1e-45, 1e-38, 0.5, 1.0, 1.5, 63.9, 89.0, 710.0, 2e9, 1e19, 2e19, 3e38]
+UNARY = "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt lgamma sin cos reciprocal"
+CALLS = [(name, ()) for name in UNARY.split()]
+CALLS += [("pow", (each,)) for each in (2, 3, -1, -3, 63, 0.5, -0.5, 2.0, 2.5, 4.0, -7.0, 100.0)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_no_birth_passes_by_its_guard(on_host, dtype):
+    numbers = EDGES + ([5e-324, 1e-300, 1e155, 1e308] if dtype == torch.float64 else [])
+    wrong = []
+    with on_host() as watch:
+        for (name, arguments), number, sign, suffix in itertools.product(
+            CALLS, numbers, (1, -1), ("", "_")
+        ):
+            x = torch.tensor([[1.0, 1.0], [1.0, sign * number]], dtype=dtype).t()
+            result = getattr(x, name + suffix)(*arguments)
+            if bool(watch.take()) == bool(result.isfinite().all()):
+                wrong.append((name + suffix, arguments, sign * number))
+    assert not wrong
 
 
 def test_ops_run_without_the_gil(tmp_path):

@@ -150,6 +150,59 @@ def test_a_backward_fault_late_in_training_has_its_forward_line(watching, op):
     assert weight.isfinite().all()
 
 
+def hidden_by_where(x):
+    return torch.where(x > 0, x.sqrt(), 0.0)
+
+
+def masked_later(x):
+    return x.relu().sqrt()
+
+
+def summed_past_the_maximum(x):
+    shared = x.tanh()
+    return shared * 3e38 + shared * 2e38
+
+
+def accumulated_past_the_maximum(x):
+    return x * 3e38
+
+
+def in_a_checkpoint(x):
+    return torch.utils.checkpoint.checkpoint(torch.sqrt, x, use_reentrant=True)
+
+
+def saturating(x):
+    return torch.nn.functional.softplus(x + 1000)
+
+
+@pytest.mark.needs_traps
+@pytest.mark.parametrize(
+    ("last", "is_fault"),
+    [
+        (hidden_by_where, True),
+        (masked_later, False),
+        (summed_past_the_maximum, True),
+        (accumulated_past_the_maximum, True),
+        (in_a_checkpoint, True),
+        (saturating, False),
+    ],
+)
+def test_a_pass_late_in_a_loop_is_judged_like_the_first(last, is_fault):
+    def findings(steps):
+        weight = torch.zeros(2, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=0)
+        with fptrap.enabled(on_fault="record") as watch:
+            for function in [torch.cos] * steps + [last]:
+                weight.grad = torch.full((2,), 1e38 if function is last else 0.0)
+                function(weight).sum().backward()
+                optimizer.step()
+        first = watch.faults[:1]
+        return [(each.kind, each.details.get("node"), each.hint, each.expression) for each in first]
+
+    assert findings(20) == findings(0)
+    assert bool(findings(20)) == is_fault
+
+
 SCALED_LOOP = """
 import torch
 

@@ -11,7 +11,7 @@ backward    passes, whose `nodes` are judged, with their `forward` `_lines`
 optimizers  the gradients and weights of a step; `scaling`, `ranks` and `escapes` decide
 batches     a DataLoader's samples, and `weights` by name: where bad values come in
 callees     what torch's functions do to a bad value
-routine     when a step may take a short way
+routine     when a step may take a short way, on which the `_engine` tells of events
 history     the step and its run-up; `facts`, `births` and `hints` add the rest of a report
 private     all use of torch's private API
 """
@@ -25,6 +25,7 @@ import torch
 
 from fptrap import symbols
 from fptrap.adapters.torch import (
+    _engine,
     backward,
     batches,
     callees,
@@ -113,6 +114,7 @@ class _Torch(Adapter):
                 untrapped.start()
             if self._device_in_use:
                 self._watch_device()
+        _engine.connect()
         if private.has(private.FORWARD_LINES):
             forward.start()
         for patch in self._patches:

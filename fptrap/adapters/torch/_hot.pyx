@@ -355,7 +355,7 @@ cdef class NodeHook:
     """Calls back after a node with an event, or if it `scans` a bad output; or else `always`."""
 
     cdef public object callback
-    cdef public bint always, scans, needs_handles
+    cdef public bint always, scans
     #: What has happened after the last hooked node; None until the engine has been asked for that.
     cdef public list last_events
 
@@ -363,25 +363,21 @@ cdef class NodeHook:
         if self.callback is None:
             return
         if self.last_events is None and not self.always:
-            self.last_events = []
-            call_after_backward(self.take_last_events)
+            self.wait_for_end()
         cdef bint eventful = has_events()
         cdef int bits = holds(outputs) if self.scans or eventful else 0
         if bits or eventful or self.always:
             self.scans |= bits != 0
             self.callback(outputs, incoming, bits)
 
+    def wait_for_end(self):
+        self.last_events = []
+        call_after_backward(self.take_last_events)
+
     def take_last_events(self):
         """Once the engine has returned, the core would take them for the call's own."""
         if has_events():
             self.last_events = take_events()
-
-
-def add_hook(original, hooks, hook):
-    """Stands in for the Python function behind `register_hook`, whose handle is dear."""
-    if hooks is None and type(hook) is NodeHook and not (<NodeHook>hook).needs_handles:
-        return {-1: hook}, None
-    return original(hooks, hook)
 
 
 cdef class OnlyFor:

@@ -11,6 +11,7 @@ import torch
 from torch.autograd.graph import GradientEdge
 
 from fptrap.adapters.torch import (
+    _engine,
     _lines,
     calls,
     escapes,
@@ -24,7 +25,7 @@ from fptrap.adapters.torch import (
     private,
     ranks,
 )
-from fptrap.adapters.torch._hot import NodeHook, add_hook, finite_loss, holds, outside, walk
+from fptrap.adapters.torch._hot import NodeHook, finite_loss, holds, outside, walk
 from fptrap.adapters.torch.device import Unmarked, device, watching
 from fptrap.adapters.torch.marks import bits_of
 from fptrap.adapters.torch.patches import patch_around, shielded
@@ -37,7 +38,6 @@ from fptrap.runtime import scope, sensing
 from fptrap.runtime.sensing import Event
 from fptrap.sensors import stacks
 from fptrap.sensors.atomic import Paused
-from fptrap.system.patches import Patch
 from fptrap.values.arrays import INF, NAN
 
 MASKED = "it did not reach a gradient"
@@ -67,12 +67,12 @@ class _Graph:
         self.hooked: list[Any] = []
         self.leaves: list[Any] = []
 
-    def explore(self, movers: frozenset[type] = nodes.MOVERS) -> None:
+    def explore(self) -> None:
         starts = [node for node in map(_node_of, self.roots) if node is not None]
         self.tensors = [root for root in self.roots if type(root) is not GradientEdge]
         self.losses = [root for root in self.tensors if root.numel() == 1]
         if not private.runs_compiled_autograd():
-            self.nodes, self.hooked, self.leaves = walk(starts, movers)
+            self.nodes, self.hooked, self.leaves = walk(starts, nodes.MOVERS)
 
     def gradients(self, result: Sequence[Any]) -> dict[Any, Any]:
         """What the pass has produced, by the node at which it was taken."""
@@ -126,7 +126,6 @@ class _Pass:
                 self.calls += [] if call in self.calls else [call]
 
     def hook_nodes(self, chosen: list[Any]) -> None:
-        self.hook.needs_handles = True
         self.handles += [node.register_hook(self.hook) for node in chosen]
         for node in chosen:
             if type(node).__name__ == _CHECKPOINT:
@@ -196,19 +195,20 @@ class _OnHost(_Pass):
             self.bad_loss = True
             if not scaling.overflowed:
                 escapes.reached(graph.losses, "the loss", {}, (x.variable for x in graph.leaves))
-        self.take_over(self.hook)
+        self.prepare_search()
         is_settled = routine.is_settled()
         self.hook.scans = not (is_settled and graph.accumulates and has_optimizer())
         self.find_calls()
         self.hook_nodes(graph.hooked)
         is_special = self.must_unhook or self.calls or self.collectives is not None
         is_special = is_special or not is_settled or self.bad_loss or private.current_node()
-        routine.short_passes = 0 if is_special or device.types else MOST_SHORT_PASSES
+        can_listen = _engine.works() and private.tensor_at and not device.types
+        routine.short_passes = MOST_SHORT_PASSES if can_listen and not is_special else 0
 
-    def take_over(self, hook: NodeHook) -> None:
+    def prepare_search(self) -> None:
         self.search = nodes.Search(self.graph.nodes, self.graph.hooked)
-        self.judged_before, self.hook = sensing.births(), hook
-        hook.callback, hook.always = self._after_node, self.graph.is_differentiable
+        self.judged_before = sensing.births()
+        self.hook.callback, self.hook.always = self._after_node, self.graph.is_differentiable
 
     def _after_node(self, outputs: Sequence[Any], incoming: Sequence[Any], bits: int) -> None:
         if self.graph.is_differentiable:
@@ -437,54 +437,56 @@ def _plan(graph: _Graph) -> _Pass | None:
 
 
 class _Routinely:
-    """The nodes get their hook, and all the rest waits until that has something to say."""
+    """A pass whose nodes get their hooks only once one of them has made something bad."""
 
     woken: _OnHost | None = None
 
     def run(self, original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self._arguments = args, kwargs
-        hook = self._hook = NodeHook()
-        hook.callback = self._wake
         routine.short_passes -= 1
-        start = args[0][0].grad_fn
-        _, hooked, leaves = walk([start] if start else [], nodes.ROUTINE_MOVERS)
-        for node in hooked:
-            node.register_hook(hook)
         forward.leave_out(True)
         try:
-            result = original(*args, **kwargs)
-            if hook.last_events and not self.woken:
-                self._wake()
+            result = _engine.listening(self._after_event, original, args, kwargs)
         finally:
-            hook.callback = None
+            if self.woken:
+                self.woken.hook.callback = None
             _lines.end_graph()
             forward.leave_out(False)
         if not (kwargs["accumulate_grad"] and has_optimizer()):
-            self._check_ends(result, leaves)
+            self._check_ends(result)
         if self.woken:
             _finish(self.woken, result)
         sensing.raise_pending()
         return result
 
+    def _graph(self) -> _Graph:
+        graph = _Graph(*self._arguments[0], **self._arguments[1])
+        graph.explore()
+        return graph
+
     @shielded
-    def _check_ends(self, result: Sequence[Any], leaves: list[Any]) -> None:
+    def _check_ends(self, result: Sequence[Any]) -> None:
         """What goes bad without a trap has come from a NaN that the forward pass saved."""
         if not result and escapes.training.has_bad_gradients:
             return  # They have had their verdict, and may not have been cleared since.
-        with private.no_torch_function():
-            gradients = list(result or [leaf.variable.grad for leaf in leaves])
+        gradients = list(result or self._graph().gradients(result).values())
         if not (self.woken and self.woken.search.births) and holds(gradients):
             routine.end()
             escapes.reached(gradients, "a gradient", {})
 
     @shielded
-    def _wake(self, *said: Any) -> None:
-        graph = _Graph(*self._arguments[0], **self._arguments[1])
-        graph.explore(nodes.ROUTINE_MOVERS)
-        self.woken = _OnHost(graph)
-        self.woken.take_over(self._hook)
-        if said and self._hook.callback:
-            self._hook.callback(*said)
+    def _after_event(self, addresses: range | None) -> None:
+        node, outputs = private.current_node(), list(map(private.tensor_at, addresses or ()))
+        if outputs and not holds(outputs):
+            _dismiss(sensing.take_events(), node)
+        elif node is not None or addresses is None:
+            _engine.stop_listening()
+            this = self.woken = _OnHost(self._graph())
+            this.prepare_search()
+            this.hook_nodes(this.graph.hooked)
+            this.hook.wait_for_end()
+            if outputs:  # What arrived at the node is gone. Without an event it was finite.
+                this.hook(outputs, ())
 
 
 def _finish(this: _Pass, result: Any) -> None:
@@ -497,11 +499,13 @@ def _finish(this: _Pass, result: Any) -> None:
 def _run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         return original(*args, **kwargs)
+    if outer_listener := _engine.stop_listening():
+        outer_listener(None)
     # `backward` has five arguments, and `grad` six: the fifth are its inputs.
     accumulates = kwargs.get("accumulate_grad")
     is_plain = len(args) == (5 if accumulates else 6) and not any(args[2 : 5 if accumulates else 4])
     if is_plain and accumulates is not None and routine.holds():
-        is_special = scaling.scaler or calls.here.is_inside or calls.learning()
+        is_special = scaling.scaler or calls.here.is_inside or calls.learning() or outer_listener
         if not (is_special or optimizers.is_stepping() or (loss := finite_loss(args[0])) is None):
             if accumulates:
                 history.note_loss(loss)
@@ -526,7 +530,4 @@ def _run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     return result
 
 
-patches = [
-    patch_around(*private.ENGINE, _run_backward),
-    Patch(*private.HOOK_ADDER, lambda add: staticmethod(functools.partial(add_hook, add))),
-]
+patches = [patch_around(*private.ENGINE, _run_backward)]

@@ -29,9 +29,6 @@ MOVERS = _types("""
     T Transpose Permute View UnsafeView ReshapeAlias Squeeze Unsqueeze Alias Clone Select Slice
     Split SplitWithSizes Unbind Cat Stack Neg Relu Threshold Sum
 """)
-#: The others here at most add up what was broadcast. Should that overflow in a routine pass, the
-#: next node is blamed for the sum that arrives at it.
-ROUTINE_MOVERS = MOVERS | _types("Add Sub Rsub Expand")
 #: A mask that comes later than this after an op is no evidence of anything.
 _MOST_OPS_TO_MASK = 6
 #: An Inf from these is taken for a pole where no event tells.
@@ -113,8 +110,9 @@ class Search:
             facts.add_details(found, made_by="the sum of the gradients that arrive at this node")
         elif event.kind != kinds.OVERFLOW:
             index = output.first_birth((), NAN)
-            zero = index is not None and any(
-                not output.accepts(each) or each.item(index) == 0 for each in gradients
+            zero = index is not None and (
+                not gradients
+                or any(not output.accepts(each) or each.item(index) == 0 for each in gradients)
             )
             found["hint"] = hints.for_node(node.name(), self._users(node), zero) or found.get(
                 "hint"

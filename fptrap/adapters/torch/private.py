@@ -169,6 +169,12 @@ def native_interface() -> tuple[list[int], list[int], list[int]] | None:
     return addresses, [each() for each in functions[5:]], [each.raw_repr() for each in keys]
 
 
+#: The Python object for the address of an `at::Tensor`, which is None if that is undefined.
+tensor_at: Any = getattr(_native, "_Z16THPVariable_WrapRKN2at10TensorBaseE", None)
+if tensor_at:
+    tensor_at.argtypes, tensor_at.restype = [ctypes.c_void_p], ctypes.py_object
+
+
 def _find_in_parallel_region() -> Callable[[], bool]:
     """`at::in_parallel_region`, which Python is not given."""
     name = "?in_parallel_region@at@@YA_NXZ" if _ON_WINDOWS else "_ZN2at18in_parallel_regionEv"
@@ -311,8 +317,6 @@ def wrap_number(number: Any) -> torch.Tensor:
 #: Where `backward` and `grad` enter the engine, as (owner, attribute).
 ENGINE = torch.autograd, "_engine_run_backward"
 ENGINE_CODE = _find("autograd._engine_run_backward.__code__", BACKWARD, FORWARD_LINES)
-#: A node's `register_hook` has this put the hook into a dict, and make its handle.
-HOOK_ADDER = torch.autograd.Function, "_register_hook"
 call_after_backward = _find("autograd.Variable._execution_engine.queue_callback", BACKWARD)
 current_node: Callable[[], Any]
 current_node = _find("_C._current_autograd_node", BACKWARD, FORWARD_LINES) or (lambda: None)
