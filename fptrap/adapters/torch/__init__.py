@@ -11,7 +11,7 @@ backward    passes, whose `nodes` are judged, with their `forward` `_lines`
 optimizers  the gradients and weights of a step; `scaling`, `ranks` and `escapes` decide
 batches     a DataLoader's samples, and `weights` by name: where bad values come in
 callees     what torch's functions do to a bad value
-routine     when a step may take a short way, on which the `_engine` tells of events
+_routine    when a step may take a short way, on which the `_engine` tells of events
 history     the step and its run-up; `facts`, `births` and `hints` add the rest of a report
 private     all use of torch's private API
 """
@@ -259,6 +259,10 @@ class _Torch(Adapter):
         # Flags, and traps in worker threads, come without the caller's native stack.
         if not op and is_tensor and hasattr(torch.ops.aten, name := _OPS.get(name, name)):
             op = f"aten::{name}"
+        if op and not fault.hint:
+            infinite = {each for each in fault.operands if each.endswith("inf")}
+            given = bool(infinite), infinite == {"-inf"}
+            fault.hint = hints.for_op(ops.base_name(op), fault.kind, fault.dtype or "", *given)
         fault.hint = fault.hint or hint_for(fault)
         fault.operation = op or fault.operation or fault.details.get("node")
 

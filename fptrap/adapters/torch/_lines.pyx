@@ -206,6 +206,14 @@ def switch(bint wanted, bint is_allowed):
     return state.is_noting
 
 
+def switch_off():
+    """Returns whether nodes had their lines from here. If not, nothing changes."""
+    if not state.is_noting:
+        return False
+    state.is_wanted = state.is_noting = False
+    return True
+
+
 def end_graph():
     """A pass has freed its graph."""
     state.after_pass = state.expected

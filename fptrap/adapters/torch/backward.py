@@ -26,11 +26,11 @@ from fptrap.adapters.torch import (
     ranks,
 )
 from fptrap.adapters.torch._hot import NodeHook, finite_loss, holds, outside, walk
+from fptrap.adapters.torch._routine import routine
 from fptrap.adapters.torch.device import Unmarked, device, watching
 from fptrap.adapters.torch.marks import bits_of
 from fptrap.adapters.torch.patches import patch_around, shielded
 from fptrap.adapters.torch.replay import Call, ReachedBackward
-from fptrap.adapters.torch.routine import MOST_SHORT_PASSES, has_optimizer, routine
 from fptrap.adapters.torch.scaling import scaling
 from fptrap.model import kinds
 from fptrap.model.fault import Because
@@ -197,13 +197,13 @@ class _OnHost(_Pass):
                 escapes.reached(graph.losses, "the loss", {}, (x.variable for x in graph.leaves))
         self.prepare_search()
         is_settled = routine.is_settled()
-        self.hook.scans = not (is_settled and graph.accumulates and has_optimizer())
+        self.hook.scans = not (is_settled and graph.accumulates and history.has_optimizer())
         self.find_calls()
         self.hook_nodes(graph.hooked)
         is_special = self.must_unhook or self.calls or self.collectives is not None
         is_special = is_special or not is_settled or self.bad_loss or private.current_node()
         can_listen = _engine.works() and private.tensor_at and not device.types
-        routine.short_passes = MOST_SHORT_PASSES if can_listen and not is_special else 0
+        routine.allow_short_passes(bool(can_listen and not is_special))
 
     def prepare_search(self) -> None:
         self.search = nodes.Search(self.graph.nodes, self.graph.hooked)
@@ -443,20 +443,23 @@ class _Routinely:
 
     def run(self, original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self._arguments = args, kwargs
-        routine.short_passes -= 1
-        forward.leave_out(True)
+        routine.count_pass()
+        if not (by_numbers := _lines.switch_off()):
+            forward.leave_out(True)
         try:
             result = _engine.listening(self._after_event, original, args, kwargs)
         finally:
             if self.woken:
                 self.woken.hook.callback = None
             _lines.end_graph()
-            forward.leave_out(False)
-        if not (kwargs["accumulate_grad"] and has_optimizer()):
+            if not (by_numbers and _lines.switch(True, True)):
+                forward.leave_out(False)
+        if not (kwargs["accumulate_grad"] and history.has_optimizer()):
             self._check_ends(result)
         if self.woken:
             _finish(self.woken, result)
-        sensing.raise_pending()
+        if not routine.holds():
+            sensing.raise_pending()
         return result
 
     def _graph(self) -> _Graph:

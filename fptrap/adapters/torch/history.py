@@ -16,6 +16,8 @@ from fptrap.adapters.torch.marks import elements_of
 from fptrap.model.fault import RunUp
 
 MOST_STEPS = 32
+#: More passes than this without a step are taken for a loop that has no optimizer.
+MOST_ACCUMULATED = 32
 
 _steps: deque[tuple[int, Any, Any, Any]] = deque(maxlen=MOST_STEPS)
 #: The first loss since the last step.
@@ -52,6 +54,11 @@ def begin_step(number: int, gradient_norm: Any, learning_rate: Any) -> None:
 def end_step() -> None:
     global step
     step = _steps[-1][0] + 1 if _steps else None
+
+
+def has_optimizer() -> bool:
+    """Whether a step is going to check the gradients that a pass adds to."""
+    return passes <= MOST_ACCUMULATED
 
 
 def has_stepped() -> bool:

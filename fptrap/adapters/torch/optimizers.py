@@ -21,11 +21,11 @@ from torch.optim import Optimizer
 
 from fptrap.adapters.torch import calls, escapes, facts, hints, history, private, weights
 from fptrap.adapters.torch._hot import DTYPES, are_alike, gradients_of, holds, norm
+from fptrap.adapters.torch._routine import routine
 from fptrap.adapters.torch.device import Unmarked, device
 from fptrap.adapters.torch.lineage import Origin
 from fptrap.adapters.torch.marks import bits_of, elements_of
 from fptrap.adapters.torch.patches import patch_around, shielded
-from fptrap.adapters.torch.routine import routine
 from fptrap.adapters.torch.scaling import scaling
 from fptrap.cpython.bytecode import variable
 from fptrap.model import kinds
