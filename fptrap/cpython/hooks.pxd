@@ -1,4 +1,4 @@
-from fptrap.cpython.bytecode cimport CodeMap
+from fptrap.cpython.bytecode cimport CodeMap, Instruction
 
 
 # The listener may run next to the recursion limit, and imports modules when it first reports.
@@ -28,6 +28,7 @@ cdef class Listener:
 cdef int listen(Listener listener) except -1
 cdef int expect_instruction(CodeMap mapped, int offset) except -1
 cdef int expect_quietly(CodeMap mapped, int offset) except -1
+cdef void keep(Instruction *instruction) noexcept
 cdef int expect_leaving(CodeMap mapped) except -1
 cdef int set_polling(bint wanted) except -1
 cdef int poll_again(frame) except -1

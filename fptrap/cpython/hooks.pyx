@@ -105,6 +105,10 @@ cdef int expect_quietly(CodeMap mapped, int offset) except -1:
     return monitor(mapped, INSTRUCTIONS, mapped.at(offset).disabled)
 
 
+cdef void keep(Instruction *instruction) noexcept:
+    instruction.credit = CODE_CREDIT
+
+
 cdef int expect_leaving(CodeMap mapped) except -1:
     mapped.credit = CODE_CREDIT
     monitor(mapped, EXITS, False)

@@ -1,24 +1,24 @@
 """Repeats of a verdict, counted without the rule.
 
-Where the operands are numbers they need no signal either: the instruction then runs muted, and its
-flags are read afterwards.
+Where the operands are numbers or small NumPy arrays they need no signal either: the instruction
+then runs muted, and its flags are read afterwards.
 """
 
 import weakref
 from types import BuiltinFunctionType
 
-from cpython.type cimport PyType_IsSubtype
+from cpython.contextvars cimport get_value
 
 from fptrap cimport _fenv
 from fptrap._fenv cimport Event
 from fptrap.cpython cimport hooks
-from fptrap.cpython.bytecode cimport CALL, FIRST_POLLS, code_map, frame_map
+from fptrap.cpython.bytecode cimport CALL, FIRST_POLLS, OPERATOR, code_map, frame_map
 from fptrap.cpython.frames cimport PyFrame_GetLasti, PyFrameObject
 from fptrap.sensors.checks cimport checks, holds, poll_anew
 from fptrap.sensors.flags cimport flags
 from fptrap.sensors.owners cimport USER, known_owner
-from fptrap.sensors.steps cimport DONE, NEXT, NO_RESULT, wait, waiting
-from fptrap.values.arrays cimport INF, NAN
+from fptrap.sensors.steps cimport DONE, NEXT, NO_RESULT, wait, wait_briefly, waiting
+from fptrap.values.arrays cimport INF, NAN, small_ndarray_holds
 
 from fptrap.model import traits
 from fptrap.sensors.atomic import blocks
@@ -86,7 +86,7 @@ cdef class Tally:
 
     cdef bint is_current(self) except -1:
         watch = self.watch
-        if blocks.get() is not self.blocks:
+        if get_value(blocks) is not self.blocks:
             return False
         return watch.settings is self.settings and watch.fault_sites is self.sites
 
@@ -129,7 +129,7 @@ cdef class Tally:
         finally:
             _fenv.resume(saved)
 
-    cdef int add_one(self, Step step) except -1:
+    cdef int add_one(self, result) except -1:
         record, watch = self.record, self.watch
         record.count += 1
         if self.shows == BIRTH:
@@ -145,11 +145,11 @@ cdef class Tally:
                 finally:
                     _fenv.resume(saved)
         self.count += 1
-        is_scalar = PyType_IsSubtype(<type>self.result_type, float)
-        if self.count > REPEATS_BEFORE_MUTING and is_scalar and self.shows <= NOTHING:
-            self.instruction.muted = self.map.has_muted = True
-            repeats.credit = MUTING_CREDIT
-            hooks.expect_instruction(step.map, step.offset)
+        if self.count > REPEATS_BEFORE_MUTING and self.shows != REPAIRED_WITHIN:
+            if isinstance(result, float) or small_ndarray_holds(result) >= 0:
+                self.instruction.muted = self.map.has_muted = True
+                repeats.credit = MUTING_CREDIT
+                hooks.expect_quietly(self.map, 2 * self.instruction.first)
         return 0
 
 
@@ -159,6 +159,7 @@ cdef class Repeats:
         cdef Event event
         cdef Tally known
         cdef Step selecting
+        cdef Py_ssize_t index
         cdef list own = self.tallies.get(<size_t>step.map.at(step.offset)), matches = []
         if not own or step.candidates:
             return False
@@ -174,14 +175,15 @@ cdef class Repeats:
         for known in matches:
             if not known.still_holds(result):
                 return False
-        for event, known in zip(step.events, matches):
+        for index in range(len(matches)):
+            event, known = step.events[index], matches[index]
             if known.shows == SELECTED:
-                selecting = wait(step.frame, DONE, known.selector)
+                selecting = wait_briefly(step.frame, step.map, step.map.at(known.selector), DONE)
                 selecting.events.append(event)
-                selecting.tally = [known, *(selecting.tally or ())]
+                selecting.tally = [known] if selecting.tally is None else [known, *selecting.tally]
             else:
                 event.claimed = True
-                known.add_one(step)
+                known.add_one(result)
         return True
 
     cdef bint confirm(self, Step step, result) except -1:
@@ -193,7 +195,10 @@ cdef class Repeats:
         step.tally = None
         for event in step.events:
             bits |= NAN if event.kind == "invalid" else INF
-            if not any([(<Tally>each).kind == event.kind for each in waited]):
+            for known in waited:
+                if known.kind == event.kind:
+                    break
+            else:
                 return False
         if result is NO_RESULT or holds(result, bits):
             for known in waited:
@@ -203,7 +208,7 @@ cdef class Repeats:
             if known.shows == REPAIRED_WITHIN and type(result) is not known.result_type:
                 return False
         for known in waited:
-            known.add_one(step)
+            known.add_one(result)
         return True
 
     cdef Step skip_library(self, frame):
@@ -233,16 +238,18 @@ cdef class Repeats:
     cdef int mute(self, frame, CodeMap mapped, Instruction *instruction) except -1:
         """Run the next instruction without traps, if it cannot clear a flag or call back."""
         cdef list operands = mapped.operands(frame, 2 * instruction.head, False)
-        if not operands:
+        if not operands or instruction.role not in (CALL, OPERATOR):
             return 0
         for operand in operands[instruction.role == CALL:]:
-            if not (isinstance(operand, float) or type(operand) is int):
-                return 0
-            if type(operand).__module__ not in ("builtins", "numpy"):
+            if type(operand) is float or type(operand) is int:
+                continue
+            if small_ndarray_holds(operand) >= 0 and not instruction.is_augmented:
+                continue
+            if not (isinstance(operand, float) and type(operand).__module__ == "numpy"):
                 return 0
         if instruction.role == CALL and not is_plain_function(instruction, operands[0]):
             return 0
-        cdef Step step = wait(frame, NEXT, 2 * instruction.head)
+        cdef Step step = wait_briefly(frame, mapped, instruction, NEXT)
         step.operands = operands
         if not flags.polled and not step.is_muted:
             step.is_muted, step.unmuted = True, _fenv.mute()

@@ -382,7 +382,7 @@ cdef object sense(frame, int offset):
         tie(frame, offset, False).events.extend(_fenv.flag_events(raised))
     if not _fenv.needs_attention():
         return None
-    cdef list from_workers = _fenv.worker_events(_fenv.see_workers(False))
+    from_workers = _fenv.has_unseen_workers() and _fenv.worker_events(_fenv.see_workers(False))
     for event in _fenv.own_events():
         place = frame
         while place is not None and fp_frame_identity(<PyFrameObject *>place) != event.raw.frame:

@@ -66,6 +66,7 @@ cdef object NO_RESULT
 cdef Step make_step(frame, CodeMap mapped, Until until, int offset)
 cpdef Step wait(frame, Until until, int offset=*)
 cdef Step wait_quietly(frame, CodeMap mapped, Instruction *instruction)
+cdef Step wait_briefly(frame, CodeMap mapped, Instruction *instruction, Until until)
 cdef int remove(Step step) except -1
 cdef Step tie(frame, int offset, bint may_hold_operands)
 cdef int take_worker_events(Step step) except -1

@@ -86,6 +86,13 @@ cdef Step wait_quietly(frame, CodeMap mapped, Instruction *instruction):
     return step
 
 
+cdef Step wait_briefly(frame, CodeMap mapped, Instruction *instruction, Until until):
+    """The same for a repeat, so that the hook stays on for the next."""
+    hooks.expect_quietly(mapped, 2 * instruction.next)
+    hooks.keep(mapped.at(2 * instruction.next))
+    return find_step(frame, mapped, until, 2 * instruction.head)
+
+
 cdef int remove(Step step) except -1:
     """Returns whether it was still waited for."""
     cdef list steps = waiting.by_frame.get(step.frame)
@@ -93,7 +100,9 @@ cdef int remove(Step step) except -1:
     if step.is_muted:
         step.is_muted = False
         flags = _fenv.unmute(step.unmuted)
-        if flags and not step.events:
+        for event in step.events:
+            flags &= ~(<_fenv.Event>event).raw.kinds
+        if flags:
             step.events.extend(_fenv.flag_events(flags))
     if steps is None or step not in steps:
         return 0

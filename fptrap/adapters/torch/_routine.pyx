@@ -31,9 +31,9 @@ cdef class Routine:
         self.blocks, self.clean_passes, self.short_passes = None, 0, 0
 
     cdef bint is_unchanged(self) except -1:
-        if self.blocks is not present_blocks() or self.thread != <size_t>PyThread_get_thread_ident():
+        if self.thread != <size_t>PyThread_get_thread_ident() or self.nans != count_of_nans():
             return False
-        return self.nans == count_of_nans() and self.moment is moment()
+        return self.blocks is present_blocks() and self.moment is moment()
 
     def is_settled(self):
         """Asked by each pass that goes the long way."""
