@@ -23,6 +23,8 @@ cdef class Listener:
     # After a no, the hooks may not ask again until `forget_code`.
     cdef bint may_poll(self, code) noexcept
     cdef bint meets(self, code) noexcept
+    # Whether this once neither `started` nor `polls` need be asked. The map may be None.
+    cdef bint ignores_start(self, CodeMap mapped) noexcept
 
 
 cdef int listen(Listener listener) except -1
@@ -32,6 +34,7 @@ cdef void keep(Instruction *instruction) noexcept
 cdef int expect_leaving(CodeMap mapped) except -1
 cdef int set_polling(bint wanted) except -1
 cdef int poll_again(frame) except -1
+cdef bint is_polled(CodeMap mapped) noexcept
 cdef int poll_anew(CodeMap mapped) except -1
 cdef int forget_code() except -1
 cdef int rest() except -1

@@ -73,6 +73,9 @@ cdef class Listener:
     cdef bint meets(self, code) noexcept:
         return False
 
+    cdef bint ignores_start(self, CodeMap mapped) noexcept:
+        return False
+
 
 cdef Listener listener = Listener()
 cdef bint polling = False
@@ -173,6 +176,13 @@ cdef int forget_code() except -1:
 cdef inline bint keeps_all() noexcept:
     """Without a GIL each switch stops every thread, so none is made while there is credit."""
     return FP_FREE_THREADED and global_credit > 0
+
+
+cdef bint is_polled(CodeMap mapped) noexcept:
+    """Whether `poll` would have nothing to do for code that the listener polls."""
+    if FP_FREE_THREADED or mapped.needs_renewal or not mapped.events & INSTRUCTIONS:
+        return False
+    return mapped.round == polling_round
 
 
 cdef int poll(frame, CodeMap mapped) except -1:
@@ -377,6 +387,8 @@ cdef PyObject *on_first_start(PyObject *_, PyObject **arguments, Py_ssize_t coun
 cdef PyObject *on_start(PyObject *_, PyObject **arguments, Py_ssize_t count) noexcept:
     if not (fp_is_finalizing() or listener.meets(<object>arguments[0])):
         return answer(None, DISABLE)
+    if not fp_is_finalizing() and listener.ignores_start(known_map(<object>arguments[0])):
+        return answer_globally(None)
     return answer_globally(tell(STARTED, PyEval_GetFrame(), 0, None))
 
 

@@ -107,6 +107,8 @@ _COUNTING = frozenset(("resize", "getrefcount"))
 
 #: Those that have been started.
 active: list[Adapter] = []
+#: They know a Python function by its module and name alone. The count of adapters comes third.
+_of_functions: dict[tuple[str, str, int], int] = {}
 
 
 def by_trait(names: Mapping[int, str]) -> dict[str, int]:
@@ -172,12 +174,22 @@ def _python_code(callee: Any) -> CodeType | None:
     return wrapped.__code__ if type(wrapped) is FunctionType else None
 
 
-def traits_of(callee: object) -> int:
+def _named_traits(callee: object) -> int:
     module, name = definition(callee)
     package, found = module.partition(".")[0], 0
     for adapter in active:
         found |= adapter.traits(callee)
         found |= adapter.named_traits.get(name, 0) if adapter.package == package else 0
+    return found
+
+
+def traits_of(callee: Any) -> int:
+    if type(callee.__func__ if type(callee) is MethodType else callee) is FunctionType:
+        key = *definition(callee), len(active)
+        if (found := _of_functions.get(key)) is None:
+            found = _of_functions[key] = _named_traits(callee)
+    else:
+        found = _named_traits(callee)
     code = None if found & (traits.FOREIGN | traits.HIDES_FLAGS) else _python_code(callee)
     if code is None:
         return found

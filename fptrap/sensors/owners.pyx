@@ -62,7 +62,8 @@ cpdef int owner(frame) except -1:
 
 def owner_of_code(code):
     """For code that may never have been seen in a frame."""
-    return owner_of(None, code_map(code))
+    cdef int whose = known_owner(code)
+    return whose if whose and whose != USER else owner_of(None, code_map(code))
 
 
 def known_as_user(code):

@@ -219,6 +219,13 @@ cdef class Router(hooks.Listener):
     cdef bint meets(self, code) noexcept:
         return flags.polled or _fenv.needs_attention() or self.may_poll(code)
 
+    cdef bint ignores_start(self, CodeMap mapped) noexcept:
+        if mapped is None or waiting.by_frame or _fenv.needs_attention() or not self.is_idle():
+            return False
+        repeats.credit -= repeats.credit > 0
+        cdef int whose = known_owner(<object>mapped.code)
+        return hooks.is_polled(mapped) if whose == USER else whose != 0
+
 
 cdef Router router = Router()
 
