@@ -1,6 +1,7 @@
 """Timing whole processes, unwatched and watched."""
 
 import os
+import queue
 import subprocess
 import sys
 import tempfile
@@ -41,9 +42,23 @@ def run(arguments, folder):
 
 
 def compare(plain, watched, folder, rounds):
-    """The fastest run of each. The two run side by side, so they meet the same noise."""
-    with ThreadPoolExecutor(2) as pool:
-        pairs = [list(pool.map(run, (plain, watched), [folder] * 2)) for _ in range(rounds)]
-    without, under = map(min, zip(*pairs, strict=True))
+    """The pair of runs with the median ratio.
+
+    The two of a pair take turns on one core, so that they meet the same noise.
+    """
+    cores = queue.SimpleQueue()
+    for core in sorted(os.sched_getaffinity(0))[:rounds]:
+        cores.put(core)
+
+    def pair(_):
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(run, (plain, watched), [folder] * 2))
+
+    def take_core():
+        os.sched_setaffinity(0, [cores.get()])
+
+    with ThreadPoolExecutor(cores.qsize(), initializer=take_core) as pool:
+        pairs = sorted(pool.map(pair, range(rounds)), key=lambda x: x[1].seconds / x[0].seconds)
+    without, under = pairs[len(pairs) // 2]
     assert without.status == 0, f"python {' '.join(map(str, plain))} fails without fptrap"
     return without, under
