@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import sys
 import weakref
+from _thread import get_ident
 from collections.abc import Iterable
 from types import FrameType
 
+from fptrap._fenv import Cause
 from fptrap.cpython import expressions
 from fptrap.cpython.bytecode import FREE_THREADED
 from fptrap.model import kinds, traits
@@ -216,7 +218,7 @@ def arrived(candidate: Candidate, operation: Operation) -> None:
     if candidate.settled:
         births.count_repairs_within(candidate, operation)
         return
-    if origins.is_from_callback(candidate, operation.step):
+    if origins.is_from_callback(candidate, operation.step) or _read_gaps(candidate, operation):
         origins.contain(candidate, observe.PASSED_ON)
         return
     found = _new_values(candidate, [operation.result], observe.MOST_OUTPUTS)
@@ -255,6 +257,15 @@ def arrived(candidate: Candidate, operation: Operation) -> None:
         origins.contain(candidate, observe.UNSEEN if candidate.is_unseen else REPAIRED)
         return
     _leave(candidate, operation)
+
+
+def _read_gaps(candidate: Candidate, operation: Operation) -> bool:
+    """Whether a flag may only show that a callback of `np.vectorize` has compared an old NaN."""
+    if candidate.event.cause != Cause.FLAG or not issubclass(candidate.born_in or object, float):
+        return False
+    calls_back = traits.READS_FLAGS | traits.HIDES_FLAGS
+    is_vectorized = traits_of(candidate.callee) & calls_back == calls_back
+    return is_vectorized and bool(search.holds(operation.indirect_inputs, candidate.bits & NAN))
 
 
 def _repeats_fault(candidate: Candidate) -> bool:
@@ -300,7 +311,9 @@ def _hand_over(candidate: Candidate, step: Step) -> None:
         _add(steps.wait(frame, Until.EXIT), candidate)
     elif candidate.is_unseen:
         origins.contain(candidate, observe.UNSEEN)
-    else:
+    elif frame and watch and watch.opener != get_ident():
+        births.begin(candidate, step)
+    else:  # A process's result is out of sight once it is sent.
         births.report(candidate, step)
 
 

@@ -496,6 +496,34 @@ def read_by_a_callback_from_its_closure():
     print(integrate.quad(lambda x: x * total, 0, 1)[0])
 
 
+def compared_by_a_vectorized_closure():
+    shares = BOTTOM / BOTTOM  # FAULT invalid  # OUTCOME escaped
+    print(np.vectorize(lambda at: 1.0 if shares[at] > 1 else shares[at])([1, 0]))
+
+
+def made_by_a_pool_and_repaired():
+    with ThreadPoolExecutor(1) as pool:
+        shares = pool.submit(np.divide, BOTTOM, BOTTOM).result()
+    shares[BOTTOM == 0] = 0
+    print(shares)
+
+
+def other_kind_among_repeats_that_run_muted():
+    for number in range(200):
+        values = np.array([0.0, -1.0 if number == 150 else 1.0])
+        logs = np.log(values)  # FAULT invalid  # SAYS log(-1.0)
+        logs[values == 0] = 0
+        if number == 150:
+            print(logs)
+
+
+def selector_that_fails_once_among_repeats():
+    for number in range(200):
+        shares = np.where((BOTTOM != 0) | (number == 150), 1 / BOTTOM, 0)  # FAULT divbyzero
+        if number == 150:
+            print(shares)
+
+
 def sliced_off():
     spectrum = np.log(np.fft.rfftfreq(8))  # REPAIRED
     print(spectrum[1:])
