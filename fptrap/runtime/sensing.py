@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from types import FrameType
 
-from fptrap import _fenv
 from fptrap._fenv import Cause, Event
 from fptrap.cpython.bytecode import code_map
 from fptrap.cpython.expressions import named_values
@@ -20,6 +19,7 @@ from fptrap.runtime.findings import Delivery
 from fptrap.runtime.inside import is_user
 from fptrap.runtime.operation import Operation
 from fptrap.runtime.origins import provenance
+from fptrap.runtime.scope import watching
 from fptrap.runtime.usercode import in_users_library
 from fptrap.sensors import owners, steps
 from fptrap.sensors.atomic import Paused as paused
@@ -48,12 +48,8 @@ __all__ = [
     "post",
     "set_threaded_type",
     "take_events",
+    "watching",
 ]
-
-
-def watching() -> bool:
-    """False inside `disabled()`, and while fptrap itself computes."""
-    return not _fenv.is_paused() and scope.watch_for()[0] is not None
 
 
 def births() -> int:
