@@ -12,9 +12,8 @@ from fptrap.runtime.dispatch import failed
 from fptrap.sensors.atomic import Paused
 from fptrap.system import interrupts
 from fptrap.system.imports import preload
-from fptrap.values import foreign  # noqa: F401 (it registers its reader)
 
-__all__ = ["adjust", "start", "stop", "when_imported"]
+__all__ = ["adjust", "settle", "start", "stop", "when_imported"]
 
 #: The module that each waits for. numexpr starts its threads before its own import is over.
 _MODULES = (
@@ -47,6 +46,15 @@ def adjust() -> None:
             try:
                 adapter.adjust()
             except Exception as error:
+                failed(error)
+
+
+def settle() -> None:
+    for adapter in active:
+        try:
+            adapter.settle()
+        except Exception as error:
+            with Paused():
                 failed(error)
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from fptrap.cpython.expressions import stored_attributes
 from fptrap.model import traits
-from fptrap.runtime.sensing import Adapter, Operation, by_trait, definition
+from fptrap.runtime.sensing import Adapter, Operation, by_trait, definition, unwatched
+from fptrap.values import foreign
 
 _MATHS = by_trait(
     {
@@ -97,4 +98,9 @@ def _imputes(value: object, depth: int = 12) -> bool:
     return module.startswith("sklearn.impute") or _imputes(list(parts), depth)
 
 
+def _note_device_array(kind: type) -> None:
+    unwatched(f"the arithmetic of {definition(kind)[0].partition('.')[0]} on a device")
+
+
+foreign.device_listeners.append(_note_device_array)
 adapter = _Common()

@@ -11,7 +11,7 @@ from fptrap import _fenv, adapters, processes
 from fptrap.frontends.blocks import decorate
 from fptrap.model.fault import Fault, Report, worst_first
 from fptrap.model.settings import Settings, SettingsError, load
-from fptrap.runtime import adapter, blame, control, dispatch, outcomes, scope, usercode
+from fptrap.runtime import blame, control, dispatch, outcomes, scope, usercode
 from fptrap.runtime.findings import Findings
 from fptrap.sensors import backends, checks, router
 from fptrap.sensors.atomic import Block, Holding, Paused, Switch
@@ -91,8 +91,7 @@ class Watch(Findings, Switch):
         if not self.depth or _fenv.is_paused():
             return
         router.sense_now()
-        for each in adapter.active:
-            each.settle()
+        adapters.settle()
         with Paused():
             outcomes.settle(self, of_all_threads)
             control.gaps(self)

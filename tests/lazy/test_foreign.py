@@ -1,12 +1,15 @@
 """Reading arrays through the buffer protocol, DLPack and Arrow's C interface."""
 
+import copy
 import ctypes
 import math
 
 import numpy as np
 import pytest
 
+import fptrap
 from fptrap.values import foreign, search
+import fptrap
 from fptrap.values.arrays import INF, NAN
 
 pa = pytest.importorskip("pyarrow")
@@ -103,6 +106,12 @@ def test_dlpack_with_strides():
 
 def test_dlpack_on_another_device_is_opaque():
     assert search.Search([Tensor(np.array([nan]), device=2)], NAN).opaque is Tensor
+
+
+def test_an_array_on_another_device_is_named_as_unwatched():
+    with fptrap.enabled() as watch:
+        copy.copy(Tensor(np.ones(1), device=2))
+    assert watch.unwatched == ["the arithmetic of test_foreign on a device"]
 
 
 def test_buffer_of_an_unknown_type():

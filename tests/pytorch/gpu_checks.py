@@ -257,6 +257,14 @@ def test_a_birth_is_found_before_sampling_from_it_breaks_the_device(tmp_path):
     assert "device-side assert" in done.stderr and "program.py:4" in done.stderr, done.stderr
 
 
+@cuda
+def test_cupy_is_named_as_unwatched():
+    cupy = pytest.importorskip("cupy")
+    with watching() as watch:
+        cupy.ones(3).sum()
+    assert watch.unwatched == ["the arithmetic of cupy on a device"]
+
+
 # Real models
 
 

@@ -354,6 +354,8 @@ class _OnDevice(_Pass):
                 search.is_explained or escapes.training.has_bad_gradients
             ):
                 self.look_inside(guilty, [marks[node] for node in bad])
+            elif dropped and self.calls and self.graph.accumulates and not (bad or guilty):
+                escapes.training.unseen_pass = self._blame_if_sharded
         if (bad or guilty or bits_of(self.losses)) and self.graph.accumulates:
             escapes.training.has_bad_gradients = True
         self.release_calls()
@@ -362,8 +364,15 @@ class _OnDevice(_Pass):
         is_garbage = any(code is private.GRAPHING for code, _ in self.stack)
         return is_garbage or bool(holds([_on_host(each) for each in self.graph.given]))
 
+    def _blame_if_sharded(self, bad: list[Any]) -> None:
+        if reasons := [each for each in map(calls.refusal_if_sharded, self.calls) if each]:
+            self._report_found([*reasons], [], bad)
+            escapes.training.has_bad_gradients = True
+
     def look_inside(self, arrived: list[nodes.Birth], bad: list[Any]) -> None:
-        found = [calls.explain_gradients(call) for call in self.calls]
+        self._report_found([calls.explain_gradients(call) for call in self.calls], arrived, bad)
+
+    def _report_found(self, found: list[Any], arrived: list[nodes.Birth], bad: list[Any]) -> None:
         births = [birth for each in found if isinstance(each, list) for birth in each]
         value = bad[0].value() if bad else None
         if births or (arrived and not self.calls):

@@ -193,10 +193,14 @@ def _explain(call: Call, bits: int) -> list[Origin]:
         outcome = replay.run(call)
     except Refused as refusal:
         found = given or [_at_call(call, bits, _not_replayed(call, refusal))]
+        if not given and escapes.training.culprits is not None:
+            found[0].is_reported = True  # It only follows from the spoilt weights.
     else:
         found = [each for origin in outcome.origins for each in _before_call(origin)]
         if not outcome.bits:
             found = [_at_call(call, bits, _not_shown(call, outcome))]
+        if call.is_training:
+            found = [each for each in found if not _is_buffer(each)] or found
         _add_weight(found)
         _try_wider(call, [each for each in found if each in outcome.origins and not each.is_entry])
     _last_found[site] = [each.again() for each in found if each not in given]
@@ -210,6 +214,12 @@ def _before_call(origin: Origin) -> Sequence[Origin]:
     if known and (named := weights.with_storage(origin.storage)):
         weights.explain(known[0].fault, *named)
     return earlier or [origin]
+
+
+def _is_buffer(origin: Origin) -> bool:
+    """The call itself may have spoilt one, as batch norm does with its running mean."""
+    named = weights.with_storage(origin.storage) if origin.is_entry and not origin.known else None
+    return named is not None and not isinstance(named[1], torch.nn.Parameter)
 
 
 def _blame(call: Call) -> None:
@@ -248,6 +258,10 @@ def _not_replayed(call: Call, refusal: Refused) -> str:
         return f"the call was not replayed, as {refusal}"
     _marked_inside.add(_site(call.callee, call.stack))
     return f"the call was not replayed, as {refusal}; its next calls are watched op by op"
+
+
+def refusal_if_sharded(call: Call) -> str | None:
+    return _not_replayed(call, Refused(replay.SHARDED)) if call.is_sharded else None
 
 
 def _not_shown(call: Call, outcome: replay.Outcome) -> str:

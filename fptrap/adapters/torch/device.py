@@ -115,6 +115,11 @@ class _Device:
         self.is_training = False
         private.mark_here(bool(self.types))
 
+    def catch_up(self) -> None:
+        """Do what an urgent read has left, if that takes no wait."""
+        if not self._marker.bytes:
+            self.read()
+
     def after_fork(self) -> None:
         """The child of a fork cannot use its parent's device."""
         self._forget()
@@ -132,11 +137,25 @@ class _Device:
     def is_wanted(self, op: Op | None = None) -> bool:
         if not watching():
             return False
-        for device_type, is_capturing in self._capturing.items():
-            if is_capturing():
-                sensing.unwatched(f"the inside of captured {device_type} graphs")
-                return False
+        if self._capturing and (device_type := self._that_captures()):
+            sensing.unwatched(f"the inside of captured {device_type} graphs")
+            return False
         return True
+
+    def _that_captures(self) -> str | None:
+        try:
+            for device_type, is_capturing in self._capturing.items():
+                if is_capturing():
+                    return device_type
+        except RuntimeError as error:
+            self._give_up(error)
+        return None
+
+    def _give_up(self, error: RuntimeError) -> None:
+        """After a device-side assert, each call to the device fails."""
+        reason = str(error).partition("\n")[0]
+        sensing.unwatched(f"the last ops on the device, which has failed ({reason:.100})")
+        self.stop(self.types - {"cpu"})
 
     def drop_traps(self) -> None:
         """The CPU's workers are armed, also where they stand in for a device."""
@@ -319,24 +338,28 @@ class _Device:
         elif not birth.is_reported:
             escapes.contain(birth)
 
-    def read(self, everything: bool = False) -> None:
-        """Wait for the device, and judge. With `everything`, no birth waits for its repair."""
+    def read(self, everything: bool = False, is_urgent: bool = False) -> None:
+        """Wait for the device, and judge. With `everything`, no birth waits for its repair.
+
+        If it `is_urgent` to go on, as the device is idle, clean marks are left for the next read.
+        """
         if not (self._waiting or self.lineage.open or self._marker.bytes) or private.current_node():
             return
-        if any(is_capturing() for is_capturing in self._capturing.values()):
+        if self._that_captures():
             return
         with Paused(), Holding(self._lock), private.unobserved():
-            waiting, self._waiting, self._bytes = self._waiting, [], 0
             try:
                 if self._survey and not self._survey.witness:
                     self._launch_survey()
                 self._survey = None
                 self._marker.read()
-            except RuntimeError as error:  # As after a device-side assert.
-                reason = str(error).partition("\n")[0]
-                sensing.unwatched(f"the last ops on the device, which has failed ({reason:.100})")
-                self.stop(self.types - {"cpu"})
+            except RuntimeError as error:
+                self._give_up(error)
                 return
+            if is_urgent and not (self._marker.has_found or self.lineage.open):
+                return
+            waiting, self._waiting, self._bytes = self._waiting, [], 0
+            self._marker.has_found = False
             for action in waiting:
                 action()
             if self.lineage.open and (stack := stacks.capture()):

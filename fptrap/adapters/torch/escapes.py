@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from fptrap.adapters.torch import batches, facts, lineage, private, weights
@@ -26,6 +26,8 @@ class _Training:
     culprits: Sequence[Origin] | None = None
     #: The end of the last backward pass.
     moment: object = None
+    #: If hooks have taken that pass's gradients away, as FSDP's do: what blames it for bad marks.
+    unseen_pass: Callable[[list[Any]], None] | None = None
 
 
 training = _Training()
@@ -60,6 +62,8 @@ def reached(value: Any, fate: str, found: facts.Facts, leaves: Iterable[Any] = (
             known = [each for each in sensing.recent(training.moment) if not each.is_repaired]
             known = [each for each in known if not each.is_entry or each.bits & bits]
         if not known and (named := weights.first_bad(weights.beside(leaves))):
+            if are_weights_spoilt():
+                return
             known = weights.origins_of(*named, stack)
         for origin in sorted(known, key=lambda origin: origin.fault.time):
             _blame(origin, fate, found)
@@ -75,6 +79,18 @@ def spoil(tensors: list[Any]) -> None:
         training.culprits = training.blamed or births[-1:]
     for origin in training.culprits:
         sensing.carry(origin, tensors)
+
+
+def blame_unseen_pass(marks: list[Any]) -> None:
+    if training.unseen_pass:
+        training.unseen_pass([each for each in marks if each and each.bits])
+
+
+def are_weights_spoilt() -> bool:
+    """For when one has turned out bad. A compiled step, for one, has used its gradients unseen."""
+    if training.has_bad_gradients and training.culprits is None:
+        spoil([])
+    return training.culprits is not None
 
 
 def _escape(candidate: Candidate, value: object, fate: str, found: facts.Facts) -> None:
@@ -109,7 +125,7 @@ def _hand_over(origin: lineage.Origin) -> list[Origin]:
     if origin.known or origin.is_reported:
         return origin.known
     if origin.is_entry and (named := weights.with_storage(origin.storage)):
-        if training.culprits is None:
+        if not are_weights_spoilt():
             origin.known = weights.origins_of(*named, origin.stack)
     elif origin.is_entry and batches.suspects():
         origin.known = batches.suspects()

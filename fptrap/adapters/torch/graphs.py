@@ -5,6 +5,7 @@ The graph itself stays as it is. Those that torch launches within a watched call
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -73,6 +74,8 @@ def _mark_ends(capture: Capture) -> None:
     stack, outputs = stacks.capture(), []
     ran = [call.again(stack) for call, _ in capture.calls]
     for call, (_, tensors) in zip(ran, capture.calls, strict=True):
+        storages = [each.untyped_storage() for each in tensors]
+        device.later(functools.partial(device.lineage.abandon, storages))
         outputs += calls.mark_outputs(call, tensors)
     if not capture.leaves:
         return

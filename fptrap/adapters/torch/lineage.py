@@ -101,6 +101,15 @@ class Lineage:
         memory = getattr(storage, self._attribute, None)
         return memory.origins if memory and memory.lineage is self._identity else ()
 
+    def abandon(self, storages: Iterable[object]) -> None:
+        """They are used anew, which is no repair of what they held."""
+        for storage in storages:
+            if self.origins_in(storage):
+                memory = getattr(storage, self._attribute)
+                for origin in memory.origins:
+                    if memory in origin.holders:
+                        origin.holders.add(Memory(self._identity, memory.storage))
+
     def take_in(self, mark: Mark, stack: Stack) -> tuple[Origin, ...]:
         """The origins of what an op or an end of the step is given."""
         memory, is_whole = mark.memory

@@ -18,7 +18,7 @@ from fptrap.adapters.torch import private
 from fptrap.adapters.torch._hot import DTYPES, holds
 from fptrap.runtime import sensing
 from fptrap.runtime.sensing import Origin
-from fptrap.values.arrays import NAN
+from fptrap.values.arrays import NAN, Array
 
 #: A tensor is copied up to this many elements, so that a report can show its operands.
 MOST_COPIED = 16_384
@@ -102,6 +102,8 @@ class Marker:
         #: The latest mark of a large tensor that fills its storage, with that and its version.
         self._latest: tuple[Mark, weakref.ref[Any], int] | None = None
         self.bytes = 0
+        #: Set by each mark that turns out bad.
+        self.has_found = False
 
     def infer(self, tensor: torch.Tensor, witnesses: list[Mark]) -> Mark:
         """A mark that takes no kernel, for a tensor that is bad only if one of these is."""
@@ -155,6 +157,7 @@ class Marker:
             elif holds(tensor):
                 mark.take(private.norms([tensor], math.inf)[0], False)
             if mark.bits:
+                self.has_found = True
                 # `torch.tensor(array, device=...)` goes by way of a tensor that nobody has seen.
                 mark.known = sensing.origins_of(operand) or sensing.origins_at_hand()
         for (device, _, is_small), group in groups.items():
@@ -176,9 +179,14 @@ class Marker:
             pieces.sort(key=lambda piece: -piece[0].itemsize)  # So that each stays aligned.
             with stream:
                 whole = torch.cat([flat.view(torch.uint8) for flat, _, _ in pieces]).cpu()
-            parts = whole.split_with_sizes([flat.nbytes for flat, _, _ in pieces])
-            for part, (flat, marks, is_exact) in zip(parts, pieces, strict=True):
-                _hand_out(part.view(flat.dtype), marks, is_exact)
+            address = whole.data_ptr()
+            for flat, marks, is_exact in pieces:
+                name, size = DTYPES[flat.dtype]
+                if Array.at(whole, address, name, flat.shape, (size,)).is_bad():
+                    part = whole[address - whole.data_ptr() :][: flat.nbytes]
+                    _hand_out(part.view(flat.dtype), marks, is_exact)
+                    self.has_found = True
+                address += flat.nbytes
         for mark, witnesses in inferred:
             if bad := [each for each in witnesses if each.bits]:
                 mark.take_after(max(bad, key=lambda each: each.bits & NAN))
@@ -195,8 +203,6 @@ def largest_magnitudes(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _hand_out(numbers: torch.Tensor, marks: Sequence[Mark], is_exact: bool) -> None:
-    if not holds(numbers):
-        return
     if is_exact:
         parts = numbers.split_with_sizes([mark.shape.numel() for mark in marks])
         for mark, part in zip(marks, parts, strict=True):

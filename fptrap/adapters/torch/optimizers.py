@@ -6,6 +6,7 @@ a step hook would make it compile a compiled step again.
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 import weakref
@@ -46,6 +47,8 @@ class _History:
     #: The ids of its parameters, and of those on a device that are known to be bad.
     parameters: set[int] = field(default_factory=set)
     bad: set[int] = field(default_factory=set)
+    #: How many groups of parameters its last step has sorted for foreach or fused kernels.
+    sorted_groups: int = 0
 
 
 _histories: weakref.WeakKeyDictionary[Optimizer, _History] = weakref.WeakKeyDictionary()
@@ -126,6 +129,8 @@ class _Step:
     is_on_device: bool = False
     bad_gradients: bool = False
     unmarked: Unmarked | None = None
+    #: The verdict on its gradients, while that is put off.
+    verdict: Callable[[], None] | None = None
 
 
 def is_stepping() -> bool:
@@ -153,38 +158,78 @@ def _before_step(optimizer: Optimizer, has_closure: bool) -> None:
             marks = device.survey(parameters)
             device.later(lambda: _newly_bad(record, parameters, marks))
     record.steps += 1
-    if not has_closure:
-        _check_gradients(step)
+    sorts_all = record.sorted_groups == len(optimizer.param_groups)
+    record.sorted_groups = 0
+    if has_closure:
+        return
+    verdict = _measure_gradients(step)
+    if sorts_all and step.is_on_device and type(optimizer).__module__.startswith("torch.optim."):
+        step.verdict = verdict
+    else:
+        verdict()
+
+
+def _after_sorting(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The last moment before torch's own optimizers write. The device has had work until now."""
+    groups = original(*args, **kwargs)
+    if (step := _stepping.get(get_ident())) and step.unmarked:
+        step.record.sorted_groups += 1
+        if step.verdict:
+            step.unmarked.__exit__()
+            _conclude(step)
+            _raise_before_step()
+            step.unmarked.__enter__()
+    return groups
+
+
+@shielded
+def _conclude(step: _Step) -> None:
+    verdict, step.verdict = step.verdict, None
+    if verdict:
+        verdict()
+
+
+def _raise_before_step() -> None:
+    try:
+        sensing.raise_pending()
+    except BaseException:
+        _stepping.pop(get_ident(), None)
+        raise
 
 
 @shielded
 def after_backward() -> None:
     if (step := _stepping.get(get_ident())) and private.current_node() is None:
-        _check_gradients(step)
+        _measure_gradients(step)()
         if step.is_on_device:
             private.mark_here(False)
 
 
-def _check_gradients(step: _Step) -> None:
-    """They are measured now, as anything may have written them since the backward pass."""
-    optimizer = step.optimizer
-    gradients = gradients_of(optimizer.param_groups)
+def _measure_gradients(step: _Step) -> Callable[[], None]:
+    """Anything may have written them since the backward pass. Returns what gives the verdict."""
+    gradients = gradients_of(step.optimizer.param_groups)
     size: Any = norm(gradients)
-    is_bad = size is None or not math.isfinite(size)
+    marks = []
     if step.is_on_device:
         device.is_training = True
         size = _norm_on_device(gradients) if size is None else size
         marks = device.mark([size]) if isinstance(size, torch.Tensor) else []
         if marks:
             device.vouch(gradients, marks[0])
-        device.read(everything=True)
-        is_bad = bool(bits_of(marks)) if marks else is_bad
+    return functools.partial(_check_gradients, step, gradients, size, marks)
+
+
+def _check_gradients(step: _Step, gradients: list[Any], size: Any, marks: list[Any]) -> None:
+    optimizer = step.optimizer
+    if step.is_on_device:
+        device.read(everything=True, is_urgent=bool(marks))
+    is_bad = bits_of(marks) if marks else type(size) is not float or not math.isfinite(size)
     history.begin_step(step.record.steps, size, optimizer.param_groups[0].get("lr"))
     # A fused optimizer is told of an overflow, and skips the step by itself.
     if is_bad and getattr(optimizer, "found_inf", None) is None:
         describe = _describer(optimizer, _parameters(optimizer))
         step.bad_gradients = _judge_gradients(step, gradients, describe)
-    escapes.training.has_bad_gradients = False
+    escapes.training.has_bad_gradients, escapes.training.unseen_pass = False, None
 
 
 def _norm_on_device(gradients: list[Any]) -> torch.Tensor | None:
@@ -211,6 +256,8 @@ def _judge_gradients(
         is_bad = bool(bits_of(marks))
     else:
         is_bad = bool(holds(gradients))
+    if is_bad and step.is_on_device and not escapes.training.has_bad_gradients:
+        escapes.blame_unseen_pass(marks)
     if is_bad and not scaling.used_unchecked() and not escapes.training.has_bad_gradients:
         if step.is_on_device:
             device.reach(marks, "a gradient", describe)
@@ -231,9 +278,11 @@ def _after_step() -> None:
         return
     if step.unmarked:
         step.unmarked.__exit__()
+    _conclude(step)
     optimizer = step.optimizer
     if step.is_on_device:
         private.mark_here(not calls.here.is_inside)
+        device.catch_up()
         _mark_weights(step)
     else:
         watch = scope.watch_for()[0]
@@ -313,11 +362,7 @@ def _enter(original: Callable[..., Any], record: record_function) -> Any:
     if not (is_plain and routine.holds() and _step_routinely(args[0])) and device.is_wanted():
         has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         _before_step(args[0], has_closure)
-        try:
-            sensing.raise_pending()
-        except BaseException:
-            _stepping.pop(get_ident(), None)
-            raise
+        _raise_before_step()
         step = _stepping.get(get_ident())
         if step and step.is_on_device and not has_closure:
             step.unmarked = Unmarked()
@@ -338,6 +383,8 @@ patches = [
     patch_around(record_function, "__enter__", _enter, private.STEP_CODE),
     patch_around(record_function, "__exit__", _exit, private.STEP_CODE),
 ]
+if hasattr(*private.GROUP_SORTER):
+    patches.append(patch_around(*private.GROUP_SORTER, _after_sorting))
 
 
 def stop() -> None:

@@ -384,6 +384,8 @@ def _step_code() -> CodeType | None:
 #: The code around each optimizer's `step`, which has the optimizer as `self` and opens a
 #: `record_function`.
 STEP_CODE = _step_code()
+#: A foreach or fused step calls this for each group of parameters, before it writes any of them.
+GROUP_SORTER = sys.modules[torch.optim.Optimizer.__module__], "_group_tensors_by_device_and_dtype"
 
 
 # Data loaders

@@ -24,6 +24,7 @@ from fptrap.runtime.sensing import Event
 from fptrap.sensors.stacks import Stack
 from fptrap.system.patches import Patch, around
 
+SHARDED = "it communicates with other ranks"
 _NARROW = (torch.float16, torch.bfloat16)
 
 
@@ -61,6 +62,10 @@ class Call:
         self.refusal: str | None = None
         #: As they were before the call, if it is to be saved.
         self.buffers: dict[str, torch.Tensor] | None = None
+
+    @property
+    def is_sharded(self) -> bool:
+        return isinstance(self.callee, torch.nn.Module) and private.is_sharded(self.callee)
 
     def keep_random(self, device_types: set[str]) -> None:
         self.random = {"cpu": torch.get_rng_state()}
@@ -294,8 +299,8 @@ def run(call: Call, backward: bool = False, is_widened: bool = False) -> Outcome
         raise Refused(call.refusal or "its arguments are gone")
     if any(private.version(tensor) != version for tensor, version, _ in call.tensors):
         raise Refused("an argument has been changed since")
-    if isinstance(call.callee, torch.nn.Module) and private.is_sharded(call.callee):
-        raise Refused("it communicates with other ranks")
+    if call.is_sharded:
+        raise Refused(SHARDED)
     patches = [_checkpoint, *map(_stance, private.loaded_compiler())]
     with forward.noting():
         work = functools.partial(_run, call, backward, is_widened)

@@ -3,6 +3,7 @@ interface in host memory."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from fptrap.system import interrupts
@@ -10,6 +11,9 @@ from fptrap.values import arrays, search
 from fptrap.values.arrays import Array
 from fptrap.values.foreign import arrow, dlpack
 from fptrap.values.search import Table
+
+#: Called with the type of each array that lies on a device.
+device_listeners: list[Callable[[type], None]] = []
 
 
 def read(value: Any) -> Array | Table | None:
@@ -24,8 +28,10 @@ def read(value: Any) -> Array | Table | None:
         if view := arrays.of_buffer(value):
             return view.labelled(value)
         if hasattr(kind, "__dlpack__"):
-            view = dlpack.view(value) if value.__dlpack_device__()[0] == dlpack.HOST else None
-            return view.labelled(value) if view else None
+            if value.__dlpack_device__()[0] == dlpack.HOST:
+                return dlpack.view(value).labelled(value)
+            for listener in device_listeners:
+                listener(kind)
     except Exception as error:  # Each library refuses in its own way.
         interrupts.pass_on(error)
     return None
