@@ -9,7 +9,6 @@ import pytest
 
 import fptrap
 from fptrap.values import foreign, search
-import fptrap
 from fptrap.values.arrays import INF, NAN
 
 pa = pytest.importorskip("pyarrow")

@@ -171,6 +171,20 @@ def in_a_checkpoint(x):
     return torch.utils.checkpoint.checkpoint(torch.sqrt, x, use_reentrant=True)
 
 
+class Steep(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient / 0
+
+
+def in_a_backward_of_its_own(x):
+    return Steep.apply(x)
+
+
 def saturating(x):
     return torch.nn.functional.softplus(x + 1000)
 
@@ -184,20 +198,20 @@ def saturating(x):
         (summed_past_the_maximum, True),
         (accumulated_past_the_maximum, True),
         (in_a_checkpoint, True),
+        (in_a_backward_of_its_own, True),
         (saturating, False),
     ],
 )
 def test_a_pass_late_in_a_loop_is_judged_like_the_first(last, is_fault):
     def findings(steps):
         weight = torch.zeros(2, requires_grad=True)
-        optimizer = torch.optim.SGD([weight], lr=0)
+        optimizer = torch.optim.SGD([weight], lr=1e-45)
         with fptrap.enabled(on_fault="record") as watch:
             for function in [torch.cos] * steps + [last]:
                 weight.grad = torch.full((2,), 1e38 if function is last else 0.0)
                 function(weight).sum().backward()
                 optimizer.step()
-        first = watch.faults[:1]
-        return [(each.kind, each.details.get("node"), each.hint, each.expression) for each in first]
+        return [(x.kind, x.details.get("node"), x.hint, x.expression) for x in watch.faults]
 
     assert findings(20) == findings(0)
     assert bool(findings(20)) == is_fault

@@ -33,7 +33,10 @@ cdef class Routine:
     cdef bint is_unchanged(self) except -1:
         if self.thread != <size_t>PyThread_get_thread_ident() or self.nans != count_of_nans():
             return False
-        return self.blocks is present_blocks() and self.moment is moment()
+        return self.blocks is present_blocks() and not self.has_new_origin()
+
+    cpdef bint has_new_origin(self) except -1:
+        return self.moment is not moment()
 
     def is_settled(self):
         """Asked by each pass that goes the long way."""

@@ -463,11 +463,12 @@ class _Routinely:
             _lines.end_graph()
             if not (by_numbers and _lines.switch(True, True)):
                 forward.leave_out(False)
-        if not (kwargs["accumulate_grad"] and history.has_optimizer()):
-            self._check_ends(result)
+        has_origin = routine.has_new_origin()
+        if has_origin or not (kwargs["accumulate_grad"] and history.has_optimizer()):
+            self._check_ends(result, is_explained=has_origin)
         if self.woken:
             _finish(self.woken, result)
-        if not routine.holds():
+        elif routine.has_new_origin():
             sensing.raise_pending()
         return result
 
@@ -477,14 +478,17 @@ class _Routinely:
         return graph
 
     @shielded
-    def _check_ends(self, result: Sequence[Any]) -> None:
-        """What goes bad without a trap has come from a NaN that the forward pass saved."""
+    def _check_ends(self, result: Sequence[Any], is_explained: bool) -> None:
+        """Unless a `backward` in Python has made it, what goes bad without a hook's notice has come
+        from a NaN that the forward pass saved."""
         if not result and escapes.training.has_bad_gradients:
             return  # They have had their verdict, and may not have been cleared since.
         gradients = list(result or self._graph().gradients(result).values())
         if not (self.woken and self.woken.search.births) and holds(gradients):
             routine.end()
-            escapes.reached(gradients, "a gradient", {})
+            escapes.training.has_bad_gradients |= is_explained
+            if not is_explained:
+                escapes.reached(gradients, "a gradient", {})
 
     @shielded
     def _after_event(self, addresses: range | None) -> None:
