@@ -6,12 +6,10 @@ from _thread import get_ident
 
 from fptrap.rule.provenance import Origin, Tag
 from fptrap.rule.uses import Effect
-from fptrap.runtime import origins, scope
+from fptrap.runtime import origins
 from fptrap.runtime.operation import Operation
 from fptrap.runtime.origins import provenance
 from fptrap.values.arrays import Array
-
-_MOST_ORIGINS = 200
 
 
 def made_in_callbacks(operation: Operation, outputs: list[Array]) -> list[Origin]:
@@ -55,7 +53,6 @@ def passed_on(operation: Operation, outputs: list[Array]) -> list[Tag]:
 
 def _left_by_other_threads() -> list[Tag]:
     """A pool's results are freed as its iterator hands them over."""
-    watch, _ = scope.watch_for()
-    known = list(watch.origins.values())[-_MOST_ORIGINS:] if watch else []
+    known = reversed(origins.latest())
     unused = [tag for origin in known for tag in origin.tags.copy() if tag.is_open]
     return [tag for tag in unused if tag.thread != get_ident() and tag.holder() is None]

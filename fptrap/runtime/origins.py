@@ -21,6 +21,7 @@ from fptrap.values.arrays import NAN
 ROUTINE_REPAIRS = 8
 #: So many occurrences of one origin are followed through hot code.
 MOST_FOLLOWED = 32
+_MOST_SEARCHED = 200
 
 provenance = Provenance()
 #: The latest origins with the calls that were running, whose bad results they account for.
@@ -31,6 +32,12 @@ recent: deque[tuple[Origin, Stack]] = deque(maxlen=32)
 def forget() -> None:
     provenance.clear()
     recent.clear()
+
+
+def latest() -> list[Origin]:
+    """Those of the present watch's newest sites, the newest first."""
+    watch, _ = scope.watch_for()
+    return list(watch.origins.values())[:-_MOST_SEARCHED:-1] if watch else []
 
 
 def note_recent(origin: Origin, callers: Stack) -> None:

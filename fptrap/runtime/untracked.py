@@ -13,7 +13,7 @@ from fptrap.explain.because import assignment
 from fptrap.model import kinds, traits
 from fptrap.rule.classify import Answer, Finding
 from fptrap.rule.provenance import Origin, Tag
-from fptrap.runtime import adapter, origins, scope
+from fptrap.runtime import adapter, origins
 from fptrap.runtime.candidate import Candidate
 from fptrap.runtime.origins import provenance
 from fptrap.sensors import stacks
@@ -123,12 +123,9 @@ def _stored_constant(
 
 def _known_at(place: stacks.Place, bits: int) -> Origin | None:
     """An origin on a line, or one whose value was last seen there: none is followed for good."""
-    watch, _ = scope.watch_for()
-    known = (
-        [each for each in list(watch.origins.values())[-200:] if each.bits & bits] if watch else []
-    )
+    known = [each for each in origins.latest() if each.bits & bits]
     for places in (lambda origin: [stacks.user_place(origin.stack)], lambda origin: origin.trail):
-        for origin in reversed(known):
+        for origin in known:
             if any(_is_same_line(each, place) for each in places(origin)):
                 return origin
     return None
@@ -136,9 +133,7 @@ def _known_at(place: stacks.Place, bits: int) -> Origin | None:
 
 def _lost(place: stacks.Place, called: list[CodeType], bits: int) -> Origin | None:
     """An origin whose value was lost from sight, by preference within what a line has called."""
-    watch, _ = scope.watch_for()
-    known = list(watch.origins.values())[:-200:-1] if watch else []
-    known = [each for each in known if each.bits & bits]
+    known = [each for each in origins.latest() if each.bits & bits]
     lost = [each for each in known if each.open and each.has_ended]
     # Repeats are only counted, so nothing knows their values. A repair of those is only assumed.
     repeated = sorted(filter(_is_only_counted, known), key=lambda each: each.is_repaired)
