@@ -579,3 +579,48 @@ def test_a_block_in_a_forked_child_leaves_the_device_alone():
             finally:
                 os._exit(status)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+@pytest.mark.parametrize("then", ["forward", "nothing", "overwritten"])
+@pytest.mark.parametrize("foreach", [False, True])
+def test_a_late_step_that_spoils_a_weight_is_blamed(then, foreach):
+    model = around(torch.tanh)
+    optimizer = torch.optim.SGD(model.parameters(), foreach=foreach)
+    with watching() as watch:
+        for number in range(1, 12):
+            model(torch.randn(3, 4).to(DEVICE)).mul(1e4).sum().backward()
+            optimizer.param_groups[0]["lr"] = 1e38 if number == 11 else 1e-9
+            optimizer.step()
+        if then == "forward":
+            step(model, optimizer)
+        if then == "overwritten":
+            model[2].bias.data.copy_(model[2].bias.data.clone())
+    assert sites(watch)[0] == ("overflow", "optimizer.step()")
+    assert watch.faults[0].details["step"] == "11 (SGD)"
+
+
+def test_a_step_is_not_blamed_for_a_bad_weight_that_is_copied_in_later():
+    model = around(torch.tanh)
+    optimizer = torch.optim.SGD(model.parameters())
+    with watching() as watch:
+        for _ in range(11):
+            step(model, optimizer)
+        model[2].bias.data.copy_(put(0.0, 1.0).log())
+        step(model, optimizer)
+    assert sites(watch)[0] == ("divbyzero", "model[2].bias.data.copy_(put(0.0, 1.0).log())")
+    assert all(line != "optimizer.step()" for _, line in sites(watch))
+
+
+def test_what_a_collection_runs_does_not_stop_a_replay(tmp_path, request):
+    def finalize(*_):
+        (tmp_path / "closed").write_text("")
+
+    def wasteful(x):
+        [[] for _ in range(20_000)]
+        return logarithm(x)
+
+    gc.callbacks.append(finalize)
+    request.addfinalizer(lambda: gc.callbacks.remove(finalize))
+    with watching() as watch:
+        around(wasteful)(put(1.0, 2.0, 3.0, 4.0)).sum().item()
+    assert sites(watch)[0] == ("divbyzero", "return (x * 0).log()")

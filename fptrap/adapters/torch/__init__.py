@@ -158,6 +158,7 @@ class _Torch(Adapter):
             patch.undo()
 
     def settle(self) -> None:
+        device.put_off.run()
         device.read(everything=True)
         scaling.summarise()
 

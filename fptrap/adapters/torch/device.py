@@ -21,7 +21,7 @@ from fptrap.adapters.torch.lineage import Lineage, Origin
 from fptrap.adapters.torch.marks import Mark, Marker, bits_of, elements_of, is_costly
 from fptrap.adapters.torch.ops import Op
 from fptrap.adapters.torch.scaling import SKIPPED, scaling
-from fptrap.adapters.torch.surveys import Survey
+from fptrap.adapters.torch.surveys import PutOff, Survey
 from fptrap.runtime import scope, sensing
 from fptrap.sensors import stacks
 from fptrap.sensors.atomic import Holding, Paused
@@ -88,6 +88,7 @@ class _Device:
         self._bytes = 0
         #: Of the latest gradients, if its kernel has not been launched.
         self._survey: Survey | None = None
+        self.put_off = PutOff()
         self._marker, self.lineage = Marker(), Lineage("_fptrap_memory")
 
     def watch(self, device_type: str) -> None:
@@ -250,6 +251,11 @@ class _Device:
                 used = map(elements_of, op.inputs(args, kwargs) + op.written(args, kwargs))
                 if self._survey.shares_memory(x for x in used if x is not None and x.ndim):
                     self._launch_survey()
+        if self.put_off and op.writes and not ops.erases(op.base):
+            with private.unobserved():
+                written = [x for x in map(elements_of, op.written(args, kwargs)) if x is not None]
+            if self.put_off.is_among(written):
+                self.put_off.run()
         if ops.asserts(op.base) and not self.is_plainly_clean(args[:1]):
             self.reach(self.mark(args[:1], inputs=1), op.name)
             self.read()  # Afterwards nothing could be read or replayed.
@@ -353,6 +359,11 @@ class _Device:
                     self._launch_survey()
                 self._survey = None
                 self._marker.read()
+                if self.put_off and self._marker.has_found:  # The weights come first.
+                    later, self._waiting = self._waiting, []
+                    self.put_off.run()
+                    self._waiting += later
+                    self._marker.read()
             except RuntimeError as error:
                 self._give_up(error)
                 return

@@ -393,7 +393,9 @@ def rehearse[Result](run: Callable[[Undo], Result], patches: list[Patch]) -> Res
 
     if not _one_at_a_time.acquire(timeout=MOST_SECONDS):
         raise Refused("another replay did not end")
+    was_collecting = gc.isenabled()
     try:
+        gc.disable()  # The finalizers of the program's garbage must be neither refused nor undone.
         for patch in (*_MUTES, *patches):
             patch.apply()
         done.acquire()
@@ -409,6 +411,8 @@ def rehearse[Result](run: Callable[[Undo], Result], patches: list[Patch]) -> Res
     finally:
         for patch in (*_MUTES, *patches):
             patch.undo()
+        if was_collecting:
+            gc.enable()
         _one_at_a_time.release()
     if not outcome:
         raise undo.refusal or Refused()

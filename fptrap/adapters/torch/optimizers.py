@@ -36,7 +36,7 @@ from fptrap.sensors import stacks
 from fptrap.sensors.atomic import Paused
 from fptrap.values.arrays import NAN
 
-#: On a device, an optimizer's state is checked at each power of two, and at this interval.
+#: On a device, weights and their state are checked at each power of two, and at this interval.
 STATE_EVERY = 64
 
 
@@ -47,6 +47,8 @@ class _History:
     #: The ids of its parameters, and of those on a device that are known to be bad.
     parameters: set[int] = field(default_factory=set)
     bad: set[int] = field(default_factory=set)
+    #: The storages of its parameters on a device.
+    storages: set[int] = field(default_factory=set)
     #: How many groups of parameters its last step has sorted for foreach or fused kernels.
     sorted_groups: int = 0
 
@@ -114,9 +116,8 @@ def describe(found: facts.Facts, value: object, frame: FrameType) -> None:
     facts.merge(found, _step_facts(optimizer, parameter, _histories[optimizer].steps))
 
 
-def _describer(optimizer: Optimizer, owners: list[torch.Tensor]) -> Callable[[int], facts.Facts]:
-    number = _histories[optimizer].steps
-    return lambda position: _step_facts(optimizer, owners[position], number)
+def _describer(step: _Step, owners: list[torch.Tensor]) -> Callable[[int], facts.Facts]:
+    return lambda position: _step_facts(step.optimizer, owners[position], step.number)
 
 
 @dataclass(slots=True)
@@ -125,6 +126,7 @@ class _Step:
     record: _History
     #: With a closure, the gradients are made within the step.
     has_closure: bool
+    number: int = 0
     is_routine: bool = False
     is_on_device: bool = False
     bad_gradients: bool = False
@@ -155,9 +157,13 @@ def _before_step(optimizer: Optimizer, has_closure: bool) -> None:
         record.steps = _steps_taken(optimizer) or record.steps
         record.parameters, record.bad = set(map(id, parameters)), set()
         if step.is_on_device:
+            with private.unobserved():
+                plain = [each for each in map(elements_of, parameters) if each is not None]
+                record.storages = set(map(private.storage_identity, plain))
+            device.put_off.run()  # An optimizer that is done with must not be kept alive.
             marks = device.survey(parameters)
             device.later(lambda: _newly_bad(record, parameters, marks))
-    record.steps += 1
+    step.number = record.steps = record.steps + 1
     sorts_all = record.sorted_groups == len(optimizer.param_groups)
     record.sorted_groups = 0
     if has_closure:
@@ -227,7 +233,7 @@ def _check_gradients(step: _Step, gradients: list[Any], size: Any, marks: list[A
     history.begin_step(step.record.steps, size, optimizer.param_groups[0].get("lr"))
     # A fused optimizer is told of an overflow, and skips the step by itself.
     if is_bad and getattr(optimizer, "found_inf", None) is None:
-        describe = _describer(optimizer, _parameters(optimizer))
+        describe = _describer(step, _parameters(optimizer))
         step.bad_gradients = _judge_gradients(step, gradients, describe)
     escapes.training.has_bad_gradients, escapes.training.unseen_pass = False, None
 
@@ -291,7 +297,7 @@ def _after_step() -> None:
         if sensing.candidates() or (unseen and not step.bad_gradients):
             owners, tensors = _with_state(optimizer)
             if holds(tensors):
-                _found_bad(tensors, _describer(optimizer, owners), "a weight or its state")
+                _found_bad(tensors, _describer(step, owners), "a weight or its state")
                 step.bad_gradients = True
     if step.bad_gradients:
         escapes.spoil([] if step.is_on_device else _parameters(optimizer))
@@ -306,18 +312,27 @@ def _with_state(optimizer: Optimizer) -> tuple[list[Any], list[Any]]:
 
 
 def _mark_weights(step: _Step) -> None:
-    """The state is larger than the weights and stays bad once it is, so it is looked at rarely."""
+    """Bad weights show in the next outputs, and stay bad, as a bad state does."""
+    count, stack = step.number, stacks.capture()
+    is_due = count.bit_count() == 1 or count % STATE_EVERY == 0
+    check = functools.partial(_check_weights, step, stack, with_state=is_due)
+    device.put_off.add(id(step.optimizer), step.record.storages, check)
+    if is_due or step.bad_gradients:
+        device.put_off.run()
+
+
+def _check_weights(step: _Step, stack: stacks.Stack, with_state: bool) -> None:
     optimizer, record = step.optimizer, step.record
     owners = tensors = _parameters(optimizer)
-    if record.steps.bit_count() == 1 or record.steps % STATE_EVERY == 0:
+    if with_state:
         owners, tensors = _with_state(optimizer)
     if device.is_plainly_clean(tensors):
         return
-    marks, stack = device.survey(tensors), stacks.capture()
-    describe = _describer(optimizer, owners)
+    marks, describe = device.survey(tensors), _describer(step, owners)
 
     def judge() -> None:
-        bad = _newly_bad(record, owners, marks)
+        # One that has an origin was bad before the step.
+        bad = [at for at in _newly_bad(record, owners, marks) if not marks[at].memory[0].origins]
         if bad and not step.bad_gradients:
             mark, found = marks[bad[0]], describe(bad[0])
             infinite = kinds.DIVBYZERO if found.get("hint") else kinds.OVERFLOW
@@ -347,7 +362,7 @@ def _step_routinely(optimizer: Optimizer) -> bool:
     if size is None or record is None or not math.isfinite(size):
         return False
     record.steps += 1
-    _stepping[get_ident()] = _Step(optimizer, record, False, is_routine=True)
+    _stepping[get_ident()] = _Step(optimizer, record, False, record.steps, is_routine=True)
     history.begin_step(record.steps, size, optimizer.param_groups[0].get("lr"))
     return True
 

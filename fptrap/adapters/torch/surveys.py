@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -56,3 +56,27 @@ class Survey:
             if tensor is not None and holds(number := next(largest)):
                 self.marks[position] = Mark(tensor)
                 self.marks[position].take(number, is_exact=False)
+
+
+class PutOff:
+    """Checks of weights that are needless while nothing turns out bad, and no op writes them."""
+
+    def __init__(self) -> None:
+        #: By optimizer: its storages, and its check.
+        self._checks: dict[int, tuple[set[int], Callable[[], None]]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._checks)
+
+    def add(self, key: int, storages: set[int], check: Callable[[], None]) -> None:
+        """It takes the place of the same optimizer's last one."""
+        self._checks[key] = storages, check
+
+    def is_among(self, tensors: Iterable[torch.Tensor]) -> bool:
+        written = set(map(private.storage_identity, tensors))
+        return any(not written.isdisjoint(each) for each, _ in list(self._checks.values()))
+
+    def run(self) -> None:
+        checks, self._checks = self._checks, {}
+        for _, check in checks.values():
+            check()
