@@ -258,8 +258,12 @@ class _Torch(Adapter):
         functions = symbols.function_names(candidate.event.addresses)
         op = ops.in_native_stack(reversed(functions)) if private.has(private.GUARDS) else None
         # Flags, and traps in worker threads, come without the caller's native stack.
-        if not op and is_tensor and hasattr(torch.ops.aten, name := _OPS.get(name, name)):
-            op = f"aten::{name}"
+        called = candidate.facts.get("operation") or (
+            candidate.operation and candidate.operation.name
+        )
+        for each in filter(None, (called, name)) if is_tensor else ():
+            if not op and hasattr(torch.ops.aten, each := _OPS.get(each, each)):
+                op = f"aten::{each}"
         if op and not fault.hint:
             infinite = {each for each in fault.operands if each.endswith("inf")}
             given = bool(infinite), infinite == {"-inf"}

@@ -268,9 +268,9 @@ cdef class Guard(Kernel):
     cdef Switch switch
     cdef bint only_when_narrow
 
-    def __init__(self, op, str name, Switch switch):
+    def __init__(self, op, str name, Switch switch, bint only_when_narrow):
         Kernel.__init__(self, op, name, private.GUARD_KEY)
-        self.switch, self.only_when_narrow = switch, op.only_when_narrow
+        self.switch, self.only_when_narrow = switch, only_when_narrow
 
     def __call__(self, keys, *args, **kwargs):
         cdef tuple route = self.route(keys), call = self.call_for(route[0], args)

@@ -75,7 +75,7 @@ class _Guards:
         on_narrow(None)
         self._switch.needless_calls = 0
         if not self._undo_narrow:
-            self._undo_narrow += self._install(ops.untrapped_when_narrow())
+            self._undo_narrow += self._install(ops.untrapped_when_narrow() - self._guarded, True)
 
     def _retire_narrow(self) -> None:
         """Not beside a busy thread, which is given no time to get out of the way."""
@@ -85,10 +85,10 @@ class _Guards:
             if self._traffic.run_if_clear([self._undo_narrow], _NEVER_ON):
                 on_narrow(self._guard_narrow)
 
-    def _install(self, names: frozenset[str]) -> list[Callable[[], None]]:
+    def _install(self, names: frozenset[str], if_narrow: bool = False) -> list[Callable[[], None]]:
         private.prepare_wrapped_numbers()
         guards = {
-            (name, key): Guard(ops.op(name), name, self._switch)
+            (name, key): Guard(ops.op(name), name, self._switch, if_narrow)
             for name in names
             if not private.is_overridden(name, key := ops.guard_key(name))
         }

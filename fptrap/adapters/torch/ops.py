@@ -36,8 +36,9 @@ _silent = names(f"""{_MATH}
 """)
 #: These run in worker threads even when they are small, out of the flags backend's sight.
 _threaded = names("_softmax _log_softmax _masked_softmax")
-#: Division with a rounding mode takes a remainder from the maths library.
-_rounds = names("aten::div.*_mode aten::div_.*_mode")
+#: Division with a rounding mode takes a remainder from the maths library. A softmax may compare
+#: its NaNs so often that the trap is masked, and old ones in `out` would then account for them.
+_silent_overloads = names("aten::div.*_mode aten::div_.*_mode aten::_*softmax.out")
 #: In float16 and bfloat16 these use instructions that never raise an exception: AVX-512's
 #: conversions, and the dot products of AVX512-BF16 and AMX.
 _silent_when_narrow = names("""
@@ -45,7 +46,7 @@ _silent_when_narrow = names("""
     _scaled_dot_product_flash_attention_for_cpu
     mse_loss huber_loss smooth_l1_loss binary_cross_entropy_with_logits
     scatter_add scatter_reduce index_add
-    _softmax_backward_data softplus elu gelu glu silu mish _prelu_kernel
+    _log_softmax _softmax_backward_data softplus elu gelu glu silu mish _prelu_kernel
 """)
 #: Casts are guarded above autograd, where those that torch makes of every scalar do not pass.
 CASTS = ("aten::to.dtype", "aten::type_as")
@@ -110,7 +111,6 @@ class Op:
     #: Whether it writes over one of its inputs.
     overwrites: bool
     only_first_output: bool
-    only_when_narrow: bool
     #: Whether the host waits for the device: always, or if the result is on the host.
     waits: bool
     copies: bool
@@ -150,7 +150,7 @@ def _gather(keys: Iterable[int | str], args: Sequence[Any], kwargs: dict[str, An
 
 def stand_in(name: str) -> Op:
     """For a function that counts as one op, with a list of tensors as its first argument."""
-    return Op(name, name, (0,), (), (), False, False, False, False, False)
+    return Op(name, name, (0,), (), (), False, False, False, False)
 
 
 @functools.cache
@@ -189,7 +189,6 @@ def op(name: str) -> Op:
         tensors=tuple(tensors),
         overwrites=not set(reads).isdisjoint(writes),
         only_first_output=bool(_has_workspace(base)) and not re.search("backward|foreach", base),
-        only_when_narrow=bool(_silent_when_narrow(base)),
         waits=bool(_waits(base)),
         copies=bool(_copies(base)),
         is_composite=name in _ABOVE_AUTOGRAD,
@@ -233,7 +232,8 @@ def _on_cpu(is_chosen: Callable[[str], object]) -> frozenset[str]:
 @functools.cache
 def untrapped(has_traps: bool, with_roots: bool) -> frozenset[str]:
     """The ops that the CPU's exceptions cannot be trusted with."""
-    found = _on_cpu(lambda name: _silent(base_name(name)) or _rounds(name)) | {*_ABOVE_AUTOGRAD}
+    found = _on_cpu(lambda name: _silent(base_name(name)) or _silent_overloads(name))
+    found |= {*_ABOVE_AUTOGRAD}
     if not has_traps:
         found |= _on_cpu(lambda name: _threaded(base_name(name)))
     return frozenset(name for name in found if with_roots or base_name(name) != "sqrt")
