@@ -7,7 +7,8 @@ _bypass     harmless calls of the most common ops go past their guards
 device      tensors on a GPU, which leave `marks` and `surveys` that `lineage` follows late
 calls       models on a device and `compiled` functions: their ends, and a `replay` in `isolation`
 graphs      the calls and passes within a CUDA graph
-backward    passes, whose `nodes` are judged, with their `forward` `_lines`
+backward    chooses between `host_passes` and `device_passes`, both of which are `passes`
+nodes       are judged in those, with their `forward` `_lines`
 optimizers  the gradients and weights of a step; `scaling`, `ranks` and `escapes` decide
 batches     a DataLoader's samples, and `weights` by name: where bad values come in
 callees     what torch's functions do to a bad value
@@ -258,12 +259,11 @@ class _Torch(Adapter):
         functions = symbols.function_names(candidate.event.addresses)
         op = ops.in_native_stack(reversed(functions)) if private.has(private.GUARDS) else None
         # Flags, and traps in worker threads, come without the caller's native stack.
-        called = candidate.facts.get("operation") or (
-            candidate.operation and candidate.operation.name
-        )
-        for each in filter(None, (called, name)) if is_tensor else ():
-            if not op and hasattr(torch.ops.aten, each := _OPS.get(each, each)):
-                op = f"aten::{each}"
+        if not op and is_tensor:
+            call = candidate.operation
+            names = [candidate.facts.get("operation") or (call.name if call else None), name]
+            names = [_OPS.get(each, each) for each in names if each]
+            op = next((f"aten::{x}" for x in names if x and hasattr(torch.ops.aten, x)), None)
         if op and not fault.hint:
             infinite = {each for each in fault.operands if each.endswith("inf")}
             given = bool(infinite), infinite == {"-inf"}

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fptrap.adapters.torch import backward, calls, escapes, ops, private
+from fptrap.adapters.torch import calls, device_passes, escapes, ops, private
 from fptrap.adapters.torch.device import Unmarked, device, watching
 from fptrap.adapters.torch.marks import bits_of
 from fptrap.adapters.torch.patches import patch_around, shielded
@@ -86,7 +86,7 @@ def _mark_ends(capture: Capture) -> None:
         gradients = device.survey([each.grad for each in capture.leaves])
     device.read()  # The gradients that a replay starts from last only until the next launch.
     if bits_of(gradients) and not bits_of(losses):
-        backward.judge_captured(ran, [each for each in gradients if each and each.bits])
+        device_passes.judge_captured(ran, [each for each in gradients if each and each.bits])
     escapes.training.has_bad_gradients = bool(bits_of(gradients)) and not capture.has_step
 
 
