@@ -260,7 +260,7 @@ class _Torch(Adapter):
         op = ops.in_native_stack(reversed(functions)) if private.has(private.GUARDS) else None
         # Flags, and traps in worker threads, come without the caller's native stack.
         if not op and is_tensor:
-            call = candidate.operation
+            call = None if "node" in fault.details else candidate.operation
             names = [candidate.facts.get("operation") or (call.name if call else None), name]
             names = [_OPS.get(each, each) for each in names if each]
             op = next((f"aten::{x}" for x in names if x and hasattr(torch.ops.aten, x)), None)
