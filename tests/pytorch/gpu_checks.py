@@ -105,7 +105,8 @@ def captured(model, with_step):
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
-        eager(model, optimizer)(x, labels)
+        for _ in range(3):
+            eager(model, optimizer)(x, labels)
     torch.cuda.current_stream().wait_stream(side)
     optimizer.zero_grad()
     with torch.cuda.graph(graph):

@@ -159,7 +159,7 @@ class _Torch(Adapter):
             patch.undo()
 
     def settle(self) -> None:
-        device.put_off.run()
+        device.check_weights()
         device.read(everything=True)
         scaling.summarise()
 

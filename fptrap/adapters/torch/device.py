@@ -116,6 +116,14 @@ class _Device:
         self.is_training = False
         private.mark_here(bool(self.types))
 
+    def check_weights(self) -> None:
+        """Launch the checks that were put off."""
+        try:
+            if self.put_off and not self._that_captures():
+                self.put_off.run()
+        except RuntimeError as error:
+            self._give_up(error)
+
     def catch_up(self) -> None:
         """Do what an urgent read has left, if that takes no wait."""
         if not self._marker.bytes:

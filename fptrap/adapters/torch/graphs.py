@@ -30,6 +30,7 @@ def _is_programs() -> bool:
 
 def _begin(original: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
     if _is_programs():
+        shielded(device.check_weights)()  # The graph may write them unseen.
         shielded(device.read)()  # Nodes that are kept alive would bring their stream in.
     result = original(graph, *args, **kwargs)
     if _is_programs():
