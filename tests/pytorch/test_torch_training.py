@@ -213,7 +213,8 @@ def test_a_pass_late_in_a_loop_is_judged_like_the_first(last, is_fault):
                 optimizer.step()
         return [(x.kind, x.details.get("node"), x.hint, x.expression) for x in watch.faults]
 
-    assert findings(20) == findings(0)
+    # One pass in 65 takes the long way again.
+    assert findings(20) == findings(67) == findings(0)
     assert bool(findings(20)) == is_fault
 
 

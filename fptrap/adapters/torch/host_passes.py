@@ -83,7 +83,10 @@ class OnHost(Pass):
     def finish(self, result: Sequence[Any]) -> None:
         if self.search.births or self.hook.last_events or self.collectives is not None:
             self._judge_gradients(self.graph.gradients(result))
-        if self.bad_loss or self.search.spoiled:
+        # A `backward` in Python has had its verdict from the core, perhaps unseen by the hooks.
+        has_birth = sensing.births() != self.judged_before
+        is_spoilt = has_birth and holds(list(self.graph.gradients(result).values()))
+        if self.bad_loss or self.search.spoiled or is_spoilt:
             escapes.training.has_bad_gradients = True
             routine.end()
         if self.calls:
