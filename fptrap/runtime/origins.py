@@ -37,7 +37,7 @@ def forget() -> None:
 def latest() -> list[Origin]:
     """Those of the present watch's newest sites, the newest first."""
     watch, _ = scope.watch_for()
-    return list(watch.origins.values())[:-_MOST_SEARCHED:-1] if watch else []
+    return list(watch.origins.values())[-_MOST_SEARCHED:][::-1] if watch else []
 
 
 def note_recent(origin: Origin, callers: Stack) -> None:

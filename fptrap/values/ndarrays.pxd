@@ -1,4 +1,4 @@
-"""The fields of a NumPy array, which its ABI fixes. Asking for its buffer costs ten times more."""
+"""The fields of a NumPy array, which its ABI fixes. They spare asking for its buffer."""
 
 from cpython.object cimport Py_TPFLAGS_HEAPTYPE, Py_TYPE, PyObject
 from libc.string cimport strcmp

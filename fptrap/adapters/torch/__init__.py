@@ -261,9 +261,9 @@ class _Torch(Adapter):
         # Flags, and traps in worker threads, come without the caller's native stack.
         if not op and is_tensor:
             call = None if "node" in fault.details else candidate.operation
-            names = [candidate.facts.get("operation") or (call.name if call else None), name]
-            names = [_OPS.get(each, each) for each in names if each]
-            op = next((f"aten::{x}" for x in names if x and hasattr(torch.ops.aten, x)), None)
+            called = candidate.facts.get("operation") or (call.name if call else None)
+            names = [_OPS.get(each, each) for each in (called, name) if each]
+            op = next((f"aten::{x}" for x in names if hasattr(torch.ops.aten, x)), None)
         if op and not fault.hint:
             infinite = {each for each in fault.operands if each.endswith("inf")}
             given = bool(infinite), infinite == {"-inf"}

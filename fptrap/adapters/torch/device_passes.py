@@ -118,7 +118,7 @@ class OnDevice(Pass):
 
     def _blame_if_sharded(self, bad: list[Any]) -> None:
         if reasons := [each for each in map(calls.refusal_if_sharded, self.calls) if each]:
-            self._report_found([*reasons], [], bad)
+            self._report_found(reasons, [], bad)
             escapes.training.has_bad_gradients = True
 
     def look_inside(self, arrived: list[nodes.Birth], bad: list[Any]) -> None:
